@@ -1,0 +1,127 @@
+"""Rates and durations as people write them. Each refusal is a ValueError that says the fix."""
+
+import re
+import unicodedata
+from datetime import timedelta
+from typing import NamedTuple
+
+from django_throttlekit.errors import gettext as _
+from django_throttlekit.errors import shown
+
+SECOND, MINUTE, HOUR, DAY, WEEK = 1000, 60_000, 3_600_000, 86_400_000, 604_800_000
+# Months differ in length, so this stands for "the calendar month". No duration can equal it.
+MONTH = -1
+
+MAX_QUOTA = 10**12
+MAX_WINDOW = 3660 * DAY
+MAX_RATES = 10
+_MAX_TEXT = 500
+
+_UNITS = {
+    spelling: length
+    for length, spellings in {
+        1: "ms millisecond milliseconds",
+        SECOND: "s sec secs second seconds",
+        MINUTE: "m min mins minute minutes",
+        HOUR: "h hr hrs hour hours",
+        DAY: "d day days",
+        WEEK: "w wk wks week weeks",
+        MONTH: "month months",
+    }.items()
+    for spelling in spellings.split()
+}
+_SHORT = {WEEK: "week", DAY: "day", HOUR: "h", MINUTE: "min", SECOND: "s", 1: "ms"}
+
+
+class Rate(NamedTuple):
+    quota: int
+    window: int
+
+    def __str__(self) -> str:
+        return f"{self.quota}/{short_window(self.window)}"
+
+
+def in_units(window: int) -> tuple[int, int]:
+    """A duration as (how many, unit), in the largest unit that divides it."""
+    return next((window // unit, unit) for unit in _SHORT if window % unit == 0)
+
+
+def short_window(window: int) -> str:
+    if window == MONTH:
+        return "month"
+    many, unit = in_units(window)
+    return f"{many if many > 1 else ''}{_SHORT[unit]}"
+
+
+def parse_rates(value: object) -> tuple[Rate, ...]:
+    """Read "60/min, 10000/month", a list of such texts, or a (count, seconds) pair."""
+    match value:
+        case [int(quota), int(seconds)]:
+            value = f"{quota}/{seconds}"
+        case [*texts] if all(isinstance(text, str) for text in texts):
+            value = ",".join(map(str, texts))
+    if not isinstance(value, str):
+        raise ValueError(_('Write a rate as text, such as "100/min".'))
+    text = re.sub(r"\band\b", ",", _tidy(value).replace("per", "/"))
+    pieces = ["".join(piece.split()) for piece in re.split(r"[,;\n]|(?<=[a-z])\s+(?=\d)", text)]
+    rates = tuple(_rate(piece) for piece in pieces if piece)
+    if not 1 <= len(rates) <= MAX_RATES:
+        raise ValueError(_('Give from 1 to %d rates, such as "100/min".') % MAX_RATES)
+    if len({rate.window for rate in rates}) < len(rates):
+        raise ValueError(_("Two of the rates have the same window. Keep one."))
+    return rates
+
+
+def parse_duration(value: object) -> int:
+    """Read "30min", "1h 30min", a number of seconds or a timedelta, as milliseconds."""
+    if isinstance(value, timedelta):
+        value = f"{value // timedelta(milliseconds=1)}ms"
+    text = "".join(_tidy(str(value)).split())
+    if not re.fullmatch(r"[0-9]+|([0-9]+[a-z]+)+", text):
+        raise ValueError(_('Write a duration in whole units, such as "30min" or "1h 30min".'))
+    parts = [_window(*part) for part in re.findall(r"([0-9]+)([a-z]*)", text)]
+    if MONTH in parts:
+        raise ValueError(_('Months differ in length. Write days, such as "30d".'))
+    return _bounded(sum(parts))
+
+
+def _tidy(text: str) -> str:
+    if len(text) > _MAX_TEXT:
+        raise ValueError(_("Keep it under %d characters.") % _MAX_TEXT)
+    return unicodedata.normalize("NFKC", text).lower()
+
+
+def _rate(piece: str) -> Rate:
+    match = re.fullmatch(r"([0-9][0-9_]*)/(?=.)([0-9]*)([a-z]*)", piece)
+    if piece.isdigit():
+        raise ValueError(
+            _('%s has no window. Commas separate rates, so write "1000/day", not "1,000/day".')
+            % shown(piece)
+        )
+    if not match:
+        raise ValueError(
+            _('%s is not a rate. Use whole numbers and a unit, as in "100/min" or "5/15min".')
+            % shown(piece)
+        )
+    quota = int(match[1].replace("_", ""))
+    if quota > MAX_QUOTA:
+        raise ValueError(_("A rate may count at most %d.") % MAX_QUOTA)
+    window = _window(match[2] or "1", match[3])
+    return Rate(quota, window if window == MONTH else _bounded(window))
+
+
+def _window(many: str, unit: str) -> int:
+    length = _UNITS.get(unit or "s")
+    if length is None:
+        raise ValueError(
+            _("%s is not a unit. Use ms, s, min, h, day, week or month.") % shown(unit)
+        )
+    if length == MONTH and int(many) != 1:
+        raise ValueError(_('Months differ in length. Write one month, or days, such as "90d".'))
+    return int(many) * length
+
+
+def _bounded(window: int) -> int:
+    if not 0 < window <= MAX_WINDOW:
+        raise ValueError(_("A window or duration runs from 1 ms to %d days.") % (MAX_WINDOW // DAY))
+    return window

@@ -1,0 +1,112 @@
+"""One store call, as a pure function. A store runs it atomically; Redis runs its twin in Lua."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+
+from django_throttlekit.core.algorithms import ALGORITHMS, EMPTY, State, Taken
+from django_throttlekit.core.types import (
+    HIT,
+    LOOK,
+    NEVER,
+    REFUND,
+    RESET,
+    Algorithm,
+    Charge,
+    Reading,
+)
+
+FORMAT = 1
+_ENVELOPE = struct.Struct("<BQ")  # the format and `expires`; the algorithm's body follows
+_DAMAGED = (struct.error, ValueError, ArithmeticError, IndexError)
+
+Write = tuple[int, int, bytes | None]  # a charge's index, its expiry, and its value (None: delete)
+
+
+def step(
+    op: int, charges: Sequence[Charge], values: Sequence[object], now: int
+) -> tuple[list[Reading], list[Write]]:
+    """Apply `op` to the stored `values`, and say what to write back."""
+    if op == RESET:
+        return [], [(i, 0, None) for i, value in enumerate(values) if value is not None]
+    states = [_open(value, now) for value in values]
+    if op == REFUND:
+        return [], _refund(charges, states, now)
+
+    tries, held_back, refused = [], set(), op & LOOK
+    for charge, state in zip(charges, states, strict=True):
+        if charge.limit.algorithm is Algorithm.PENALTY:
+            tried = _penalty(state, now, charge, charge.group in held_back)
+        else:
+            tried = _take(state, now, charge, charge.cost)
+        tries.append(tried)
+        if tried[0] > now:
+            held_back.add(charge.group)
+            refused = refused or not charge.soft
+
+    readings, writes = [], []
+    for i, (ready, remaining, reset, new) in enumerate(tries):
+        charge, over, receipt = charges[i], ready > now, 0
+        if new and not over:
+            if refused or charge.group in held_back:
+                _, remaining, reset, _ = _take(states[i], now, charge, 0)
+                new = None
+            else:
+                receipt = new[0]
+        if new and op & HIT:
+            writes.append(_write(i, new))
+            if not over and remaining < charge.cost:
+                ready = _take(new, now, charge, charge.cost)[0]
+        readings.append(Reading(over, max(remaining, 0), reset, ready, receipt))
+    return readings, writes
+
+
+def _open(value: object, now: int) -> State:
+    """Whatever is expired, foreign or of an unknown format reads as an empty counter."""
+    if isinstance(value, bytes) and len(value) > _ENVELOPE.size:
+        version, expires = _ENVELOPE.unpack_from(value)
+        if version == FORMAT and now < expires < NEVER:
+            return expires, value[_ENVELOPE.size :]
+    return EMPTY
+
+
+def _write(index: int, state: State) -> Write:
+    expires, body = state
+    return index, expires, _ENVELOPE.pack(FORMAT, expires) + body if body else None
+
+
+def _take(state: State, now: int, charge: Charge, cost: int) -> Taken:
+    limit = charge.limit
+    take, _ = ALGORITHMS[limit.algorithm]
+    hopeless = cost > limit.capacity or not limit.capacity
+    if hopeless:
+        cost = 0
+    try:
+        ready, remaining, reset, new = take(state, now, charge, cost)
+    except _DAMAGED:
+        ready, remaining, reset, new = take(EMPTY, now, charge, cost)
+    if hopeless:
+        ready = NEVER
+    elif new is None:
+        ready = min(ready, state[0])  # a lowered rate cannot outlast the state's expiry
+    return ready, remaining, reset, new if cost else None
+
+
+def _penalty(state: State, now: int, charge: Charge, over: bool) -> Taken:
+    """A penalty follows its policy's rates. It starts when one is over, and never grows."""
+    if state[1]:
+        return state[0], 0, state[0], None
+    if over:
+        end = now + charge.limit.window
+        return end, 0, end, (end, b"\0")
+    return now, 0, now, None
+
+
+def _refund(charges: Sequence[Charge], states: Sequence[State], now: int) -> list[Write]:
+    writes = []
+    for i, (charge, state) in enumerate(zip(charges, states, strict=True)):
+        _, give = ALGORITHMS[charge.limit.algorithm]
+        with suppress(*_DAMAGED):
+            if state[1] and (new := give(state, now, charge)):
+                writes.append(_write(i, new))
+    return writes
