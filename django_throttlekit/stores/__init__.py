@@ -1,0 +1,1 @@
+"""Where counters live. Nothing here knows of HTTP."""

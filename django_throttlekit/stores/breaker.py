@@ -1,0 +1,118 @@
+"""The circuit breaker, which stands around every store."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+
+from django_throttlekit import metrics
+from django_throttlekit.core.types import HIT, Algorithm, Answer, Charge, Limit
+from django_throttlekit.errors import logger
+from django_throttlekit.stores.base import PATIENCE, Busy, Store, StoreError
+
+COOL_DOWN = 1.0  # seconds between probes
+# A probe writes, because a replica or a full server still answers reads.
+PROBE = Limit(Algorithm.ANCHORED_WINDOW, 10**9, 1000, 10**9, counter="probe")
+
+
+class Breaker:
+    """Bounds the calls in flight. After a failure it refuses at once, until a probe succeeds.
+
+    Waiting for a turn is no failure, or a flood could switch the store off.
+    """
+
+    def __init__(self, store: Store, *, probe_inline: bool = False) -> None:
+        self.store = store
+        self.error: str | None = None  # why the store is down
+        self.changes: deque[tuple[float, str | None]] = deque(maxlen=20)  # (time, error)
+        self._inline = probe_inline
+        self._probe_at = 0.0
+        self._probes: list[Charge] = []
+        self._probing, self._changing = threading.Lock(), threading.Lock()
+        self._turns: SimpleQueue[None] = SimpleQueue()
+        for _ in range(store.width):
+            self._turns.put(None)
+
+    def run(self, op: int, charges: Sequence[Charge]) -> Answer:
+        if self.error:
+            self._probe_if_due()
+        try:
+            self._turns.get(timeout=PATIENCE)
+        except Empty:
+            raise Busy from None
+        try:
+            if self.error:  # also when it failed while this call waited for its turn
+                raise StoreError(self.error)
+            timer = metrics.timer(self.store.name)
+            try:
+                return self.store.run(op, charges)
+            except StoreError as error:
+                self._fail(error, charges)
+                raise
+            finally:
+                if timer:
+                    timer()
+        finally:
+            self._turns.put(None)
+
+    async def arun(self, op: int, charges: Sequence[Charge]) -> Answer | None:
+        """`run` on the event loop itself, or None if the call would have to block."""
+        if self.error:
+            return None
+        try:
+            self._turns.get_nowait()
+        except Empty:
+            return None
+        try:
+            if not (started := self.store.start(op, charges)):
+                return None
+            timer = metrics.timer(self.store.name)
+            try:
+                return await started
+            finally:
+                if timer:
+                    timer()
+        except StoreError as error:
+            self._fail(error, charges)
+            raise
+        finally:
+            self._turns.put(None)
+
+    def _fail(self, error: StoreError, charges: Sequence[Charge]) -> None:
+        metrics.store_error(self.store.name)
+        # The same subjects, so that on a cluster the probe reaches the node that failed.
+        self._probes = [Charge(subject, PROBE) for subject in {c.subject for c in charges}]
+        self._probe_at = time.monotonic() + COOL_DOWN
+        self.store.close()
+        self._change(str(error))
+
+    def _probe_if_due(self) -> None:
+        if time.monotonic() >= self._probe_at and self._probing.acquire(blocking=False):
+            if self._inline:
+                self._probe()
+            else:
+                threading.Thread(target=self._probe, name="throttlekit-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        try:
+            self.store.run(HIT, self._probes)
+            self._change(None)
+        except (StoreError, Busy):
+            self.store.close()
+        finally:
+            self._probe_at = time.monotonic() + COOL_DOWN
+            self._probing.release()
+
+    def _change(self, error: str | None) -> None:
+        with self._changing:
+            if bool(error) == bool(self.error):
+                return
+            self.error = error
+            self.changes.append((time.time(), error))
+        if error:
+            logger.error(
+                "The %s store is down (%s). ON_STORE_ERROR applies.", self.store.name, error
+            )
+        else:
+            logger.warning("The %s store is back in use.", self.store.name)

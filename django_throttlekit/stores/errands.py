@@ -1,0 +1,51 @@
+"""A deadline for clients that have none of their own."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from django_throttlekit.stores.base import StoreError
+
+T = TypeVar("T")
+_Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+
+
+class Errands:
+    """Runs jobs on threads that are kept for reuse, and gives up on a thread that is late.
+
+    ThreadPoolExecutor would not do: one stuck thread keeps the process from exiting.
+    """
+
+    def __init__(self, timeout: float, on_exit: Callable[[], None] = lambda: None) -> None:
+        self._timeout, self._on_exit = timeout, on_exit
+        self._idle: list[_Inbox] = []
+
+    def run(self, job: Callable[[], T]) -> T:
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            threading.Thread(None, self._serve, "throttlekit-store", [inbox], daemon=True).start()
+        future: Future[T] = Future()
+        inbox.put((job, future))
+        try:
+            future.exception(self._timeout)
+        except TimeoutError:
+            inbox.put(None)
+            raise StoreError(f"no answer in {self._timeout} s") from None
+        self._idle.append(inbox)
+        return future.result()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().put(None)
+
+    def _serve(self, inbox: _Inbox) -> None:
+        for job, future in iter(inbox.get, None):
+            try:
+                future.set_result(job())
+            except Exception as error:  # raised again in the caller
+                future.set_exception(error)
+        self._on_exit()

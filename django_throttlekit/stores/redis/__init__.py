@@ -1,0 +1,1 @@
+"""Counters in Redis or Valkey: one script call, on connections of our own."""
