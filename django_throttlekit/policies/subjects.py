@@ -1,0 +1,99 @@
+"""Subjects: who is counted, as text that is safe to store, log and show.
+
+    ip:203.0.113.9   ip:2001:db8:a:b::/64   user:42   shop.order:7   global
+    key:<digest>     an opaque value, which may be a secret
+    field:<digest>   the same for a value that a person typed, folded first
+
+A key with several parts joins theirs with "+".
+"""
+
+import hashlib
+import ipaddress
+import unicodedata
+from collections.abc import Iterable
+from numbers import Number
+from typing import Any
+from urllib.parse import quote, unquote
+from uuid import UUID
+
+from django.conf import settings
+from django.db.models import Model
+from django.utils.functional import LazyObject
+
+from django_throttlekit.policies.addresses import Addressing
+
+GLOBAL = "global"
+MAX_LENGTH = 180
+_MAX_FOLDED = 10_000  # NFKC is slow on long crafted text, and no name is this long
+
+
+def _digest(value: str | bytes) -> str:
+    # Unkeyed, so that rotating SECRET_KEY does not wipe a monthly quota.
+    data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    return hashlib.blake2b(data, digest_size=16, person=b"throttlekit").hexdigest()
+
+
+def opaque(value: str | bytes | None) -> str | None:
+    return f"key:{_digest(value)}" if value else None
+
+
+def typed(value: str) -> str | None:
+    folded = unicodedata.normalize("NFKC", value.strip()[:_MAX_FOLDED]).casefold().strip()
+    return f"field:{_digest(unicodedata.normalize('NFKC', folded))}" if folded else None
+
+
+def _readable(kind: str, pk: object) -> str:
+    text = str(pk) if isinstance(pk, int) else quote(str(pk), safe="@", errors="surrogatepass")
+    return f"{kind}:{text if len(text) <= 64 else _digest(text)}"
+
+
+def of_user_id(pk: object) -> str:
+    return _readable("user", pk)
+
+
+def of_user(user: Any) -> str | None:
+    if not getattr(user, "is_authenticated", False):
+        return None
+    # Token authentication may give users that are not models.
+    pk = getattr(user, "pk", None)
+    return _readable("user", getattr(user, "id", user) if pk is None else pk)
+
+
+def user_id(subject: str) -> str:
+    """The primary key of the user in a subject, or ""."""
+    return next((unquote(part[5:]) for part in subject.split("+") if part.startswith("user:")), "")
+
+
+def of_value(value: object, addressing: Addressing) -> str | None:
+    """The subject for a value given in code. None if the value stands for nobody."""
+    if value is None or isinstance(value, str | bytes):
+        return opaque(value)
+    if isinstance(value, ipaddress.IPv4Address | ipaddress.IPv6Address):
+        return addressing.at(value).subject
+    if hasattr(value, "is_authenticated"):
+        return of_user(value)
+    if isinstance(value, Model):
+        label = (value._meta.concrete_model or value)._meta.label_lower
+        kind = "user" if label == settings.AUTH_USER_MODEL.lower() else label
+        return None if value.pk is None else _readable(kind, value.pk)
+    if isinstance(value, Number | UUID):
+        return opaque(str(value))
+    raise TypeError(
+        f"A {type(value).__name__} cannot be counted. Give a string, a number, a UUID, "
+        "an ipaddress object, a user or a model instance."
+    )
+
+
+def join(parts: Iterable[str]) -> str:
+    parts = list(parts)
+    subject = parts[0] if len(set(parts)) == 1 else "+".join(parts)
+    return subject if len(subject) <= MAX_LENGTH else f"key:{_digest(subject)}"
+
+
+def loaded_user(request: Any) -> str | None:
+    """The request's user, if it is known without a query."""
+    known = vars(getattr(request, "_request", request))
+    user = known.get("user")
+    if user is None or issubclass(type(user), LazyObject):
+        user = known.get("_cached_user") or known.get("_acached_user")
+    return of_user(user)
