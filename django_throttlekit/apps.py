@@ -1,0 +1,19 @@
+from django.apps import AppConfig, apps
+from django.core.checks import register
+from django.utils.translation import gettext_lazy as _
+
+
+class ThrottlekitConfig(AppConfig):
+    name = "django_throttlekit"
+    verbose_name = _("Rate limits")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from django_throttlekit import checks, runtime
+
+        register(checks.check, "throttlekit")
+        runtime.flush_on_sigterm()
+        if apps.is_installed("drf_spectacular"):
+            from django_throttlekit.web import openapi
+
+            openapi.install()

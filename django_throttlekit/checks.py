@@ -1,0 +1,159 @@
+"""System checks. docs/checks.md lists them by number."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.conf import settings
+from django.core import checks
+from django.utils.module_loading import import_string
+
+from django_throttlekit import conf, inventory, runtime
+from django_throttlekit.errors import ConfigError, unknown
+from django_throttlekit.policies import registry
+from django_throttlekit.policies.policy import Policy, Use
+from django_throttlekit.policies.routing import Globs, Router
+from django_throttlekit.stores.selection import choose, family
+from django_throttlekit.web.views import Route, drf_class, routes
+
+OURS = "django_throttlekit.middleware.RateLimitMiddleware"
+_AUTH = "django.contrib.auth.middleware.AuthenticationMiddleware"
+_LOCALE = "django.middleware.locale.LocaleMiddleware"
+_CORS = "corsheaders.middleware.CorsMiddleware"
+
+_LEFTOVERS = {
+    "RATELIMIT_ENABLE": "Use THROTTLEKIT['ENABLED'].",
+    "RATELIMIT_USE_CACHE": "Use THROTTLEKIT['CACHE'].",
+    "RATELIMIT_VIEW": "Use THROTTLEKIT['DENIED_VIEW'], which takes (request, decision).",
+    "RATELIMIT_EXCEPTION_CLASS": "Raise it from THROTTLEKIT['DENIED_VIEW'].",
+    "RATELIMIT_FAIL_OPEN": "Use THROTTLEKIT['ON_STORE_ERROR'].",
+    "RATELIMIT_IP_META_KEY": "Use THROTTLEKIT['TRUSTED_PROXIES'], and its 'CLIENT_IP_HEADER'.",
+    "RATELIMIT_IPV6_MASK": "Use THROTTLEKIT['IPV6_PREFIX'].",
+    "RATELIMIT_IPV4_MASK": "Give the policy a key callable that returns the network.",
+    "RATELIMIT_CACHE_PREFIX": "Use the KEY_PREFIX of the cache that THROTTLEKIT['CACHE'] names.",
+    "RATELIMIT_HASH_ALGORITHM": "Remove it: THROTTLEKIT has no choice of digest.",
+}
+
+
+def check(**kwargs: Any) -> list[checks.CheckMessage]:
+    return [
+        (checks.Warning if ".W" in problem.id else checks.Error)(problem.text, id=problem.id)
+        for problem in problems()
+    ]
+
+
+def raise_errors() -> None:
+    # A test runner has run the checks, and builds the middleware anew for every test.
+    for problem in () if runtime.under_test() else problems():
+        if ".E" in problem.id and problem.id not in settings.SILENCED_SYSTEM_CHECKS:
+            raise problem
+    runtime.current()
+
+
+def problems() -> list[ConfigError]:
+    config, found = conf.read()
+    try:
+        found += _project(config)
+    except ConfigError as error:  # a decorator's, raised as its module is imported
+        found.append(error)
+    return list({problem.text: problem for problem in found}.values())
+
+
+def _project(config: conf.Config) -> list[ConfigError]:
+    urls = list(routes())
+    uses = [use for route in urls for use in inventory.uses_at(route.view)]
+    declared = [use.policy for use in uses if isinstance(use.policy, Policy)]
+    return [
+        *_middleware(config),
+        *_views(config, urls),
+        *_policies(config, declared),
+        *_leftovers(),
+    ]
+
+
+def _position(path: str) -> int | None:
+    """Where a middleware, or a subclass of it, stands."""
+    for index, entry in enumerate(settings.MIDDLEWARE):
+        try:
+            classes = getattr(import_string(entry), "__mro__", ())
+        except ImportError:
+            continue  # Django reports it
+        if path in [f"{cls.__module__}.{cls.__name__}" for cls in classes]:
+            return index
+    return None
+
+
+def _middleware(config: conf.Config) -> Iterator[ConfigError]:
+    routed = [policy for policy in config.policies.values() if policy.paths or policy.views]
+    if (ours := _position(OURS)) is None:
+        for policy in routed:
+            option = "paths" if policy.paths else "views"
+            reason = f"Only the middleware applies it. Add {OURS!r} to the end of MIDDLEWARE."
+            yield ConfigError("E009", f"{policy.where}[{option!r}]", policy.options[option], reason)
+        return
+    for code, other, why in [
+        ("E010", _CORS, "or browsers cannot read a 429, and their preflights are counted"),
+        ("E011", _AUTH, "or every user counts as anonymous"),
+        ("E011", _LOCALE, "or translated URLs do not match their views"),
+    ]:
+        needed = {_AUTH: any(p.needs_user for p in routed), _LOCALE: any(p.views for p in routed)}
+        if needed.get(other, True) and (_position(other) or 0) > ours:
+            yield ConfigError(code, f"MIDDLEWARE[{ours}]", OURS, f"Move it below {other}, {why}.")
+
+
+def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
+    names = sorted({route.name for route in urls})
+    for policy in config.policies.values():
+        excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
+        for option, patterns in ("views", policy.views), ("exclude", excluded):
+            for pattern in patterns:
+                globs = Globs([(pattern, 0)])
+                if not any(globs.matching(name) for name in names):
+                    reason = f"No URL has this name. {unknown(pattern, names)}"
+                    yield ConfigError("E013", f"{policy.where}[{option!r}]", pattern, reason)
+
+    per_user = Router((p, Use(p)) for p in config.policies.values() if p.needs_user)
+    for route in urls:
+        cls = drf_class(route.view)
+        if cls and not inventory.throttles_on(route.view)[1]:
+            for use in per_user.at(route.path, route.name):
+                assert isinstance(use.policy, Policy)
+                reason = (
+                    "It needs the user, whom DRF finds only inside the view. Add "
+                    "django_throttlekit.drf.PolicyThrottle to DEFAULT_THROTTLE_CLASSES or to "
+                    "this view's throttle_classes, or exclude the view."
+                )
+                yield ConfigError("E012", f"{use.policy.where} on the view", cls.__name__, reason)
+        for use in inventory.uses_at(route.view):
+            if isinstance(use.policy, str) and use.policy not in config.policies:
+                reason = (
+                    "Unless the admin has it, it limits nothing. Add it to THROTTLEKIT['POLICIES']."
+                )
+                yield ConfigError("W001", f"The policy of {route.name}", use.policy, reason)
+
+
+def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigError]:
+    try:
+        store = choose(config.cache, config.state_dir, config.store_timeout, testing=False)[0]
+    except ImportError as error:
+        reason = f"Its client cannot be imported ({error}). Install it."
+        yield ConfigError("E002", "THROTTLEKIT['CACHE']", config.cache or "default", reason)
+        return
+    if not config.cache and family(None) == "unknown":
+        reason = "It is new to us, so each host counts alone. To use it, set THROTTLEKIT['CACHE']."
+        yield ConfigError(
+            "W003", "CACHES['default']", settings.CACHES["default"]["BACKEND"], reason
+        )
+    for policy in [*config.policies.values(), *declared]:
+        try:
+            policy.check_size(store.max_bytes, store.name)
+            registry.check_agree(policy, config.policies.get(policy.name, policy))
+            for hook in policy.hooks:
+                hook.call  # noqa: B018  imports it now
+        except ConfigError as error:
+            yield error
+
+
+def _leftovers() -> Iterator[ConfigError]:
+    for name, fix in _LEFTOVERS.items():
+        if hasattr(settings, name):
+            yield ConfigError("W002", name, getattr(settings, name), f"We do not read it. {fix}")

@@ -1,0 +1,173 @@
+"""Throttle classes for Django REST framework."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from rest_framework import throttling
+from rest_framework.settings import api_settings
+
+from django_throttlekit import engine
+from django_throttlekit.core.rates import DAY, MONTH, parse_rates
+from django_throttlekit.errors import ConfigError
+from django_throttlekit.policies import registry, subjects
+from django_throttlekit.policies.addresses import Addressing, Client
+from django_throttlekit.policies.policy import Policy, Use
+from django_throttlekit.runtime import current
+from django_throttlekit.web import restframework
+from django_throttlekit.web.headers import retry_after
+
+__all__ = [
+    "AnonRateThrottle",
+    "PolicyThrottle",
+    "ScopedRateThrottle",
+    "SimpleRateThrottle",
+    "UserRateThrottle",
+]
+
+
+class Throttle(throttling.BaseThrottle):
+    """The first of ours on a view decides for the others too, so that all are charged or none."""
+
+    _wait: int | None = None
+
+    def uses(self, request: Any, view: Any) -> Sequence[Use]:
+        raise NotImplementedError
+
+    def declared(self, view: Any) -> Sequence[Use]:
+        """What this throttle applies to a view, as far as can be told with no request."""
+        return self.uses(None, view)
+
+    def allow_request(self, request: Any, view: Any) -> bool:
+        live = engine.ready()
+        visit = restframework.visit_of(live, request, view)
+        if type(self) in visit.throttled:
+            return True
+        throttles = [self]
+        if len(getattr(view, "throttle_classes", ())) > 1 or "get_throttles" in vars(type(view)):
+            # One with an `allow_request` of its own may exempt the request, so it decides alone.
+            others = [
+                t for t in view.get_throttles() if type(t).allow_request is Throttle.allow_request
+            ]
+            throttles += [
+                t for t in others if type(t) is not type(self) and type(t) not in visit.throttled
+            ]
+            visit.throttled += tuple(type(throttle) for throttle in throttles[1:])
+        uses = [use for throttle in throttles for use in throttle.uses(request, view)]
+        if api_settings.NUM_PROXIES is not None and any(use.subject for use in uses):
+            visit.client = _client(request)
+        refusal = restframework.apply(live, visit, uses)
+        if refusal:
+            self._wait = retry_after(refusal.decision.retry_after)
+        return refusal is None
+
+    def wait(self) -> float | None:
+        return self._wait
+
+    def get_ident(self, request: Any) -> str:
+        return _client(request).subject.removeprefix("ip:")
+
+
+class PolicyThrottle(Throttle):
+    """Applies the policy that the view's `throttle_scope` names, and any from the middleware."""
+
+    policies: ClassVar[tuple[Use, ...]] = ()
+
+    @classmethod
+    def using(cls, *policies: Policy | str) -> type["PolicyThrottle"]:
+        """A throttle class that applies these policies, whatever the view's scope."""
+        uses = tuple(Use(p if isinstance(p, str) else registry.declare_shared(p)) for p in policies)
+        return type(cls.__name__, (cls,), {"policies": uses})
+
+    def uses(self, request: Any, view: Any) -> Sequence[Use]:
+        scope = getattr(view, "throttle_scope", None)
+        return self.policies or ((Use(scope),) if scope else ())
+
+
+class _Rates:
+    def __get__(self, instance: object, owner: type) -> Any:
+        return api_settings.DEFAULT_THROTTLE_RATES  # DRF reads them once, at import
+
+
+class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
+    """DRF's class of this name, with our counting. Subclass it as you would DRF's."""
+
+    THROTTLE_RATES: Any = _Rates()
+    rate: Any
+    scope_attr: str
+
+    def __init__(self) -> None:
+        """Unlike DRF's, this reads no rate: that is parsed once, and not for each request."""
+
+    def parse_rate(self, rate: str | None) -> tuple[int | None, int | None]:
+        if rate is None:
+            return None, None
+        quota, window = parse_rates(rate)[0]
+        return quota, (30 * DAY if window == MONTH else window) // 1000
+
+    def declared(self, view: Any) -> Sequence[Use]:
+        rate: Any
+        if isinstance(self, throttling.ScopedRateThrottle):
+            self.scope = getattr(view, self.scope_attr, None)
+            rate = self.get_rate() if self.scope else None
+        else:
+            rate = getattr(self, "rate", None) or self.get_rate()
+        if rate and type(self).parse_rate is not SimpleRateThrottle.parse_rate:
+            rate = self.parse_rate(rate)
+        elif vars(self).keys() & {"num_requests", "duration"}:  # a subclass has set them
+            quota, seconds = self.parse_rate(rate)
+            numbers = vars(self).get("num_requests", quota), vars(self).get("duration", seconds)
+            rate = rate if numbers == (quota, seconds) else numbers
+        if rate is None or rate == (None, None):
+            return ()
+        return (Use(_policy(self.scope or f"{type(self).__module__}.{type(self).__name__}", rate)),)
+
+    def uses(self, request: Any, view: Any) -> Sequence[Use]:
+        uses = self.declared(view)
+        key = self.get_cache_key(request, view) if uses else None
+        if key is None:
+            return ()
+        # The usual keys are recognised, so that the audit and overrides can name the subject.
+        client, user = _client(request), request.user
+        if key == self._key(client.subject.removeprefix("ip:")):
+            subject: str | None = client.subject
+        elif subjects.of_user(user) and key == self._key(user.pk):
+            subject = subjects.of_user(user)
+        else:
+            subject = subjects.opaque(str(key))
+        return (uses[0]._replace(subject=subject or client.subject),)
+
+    def _key(self, ident: object) -> str:
+        return self.cache_format % {"scope": self.scope, "ident": ident}
+
+
+class AnonRateThrottle(SimpleRateThrottle, throttling.AnonRateThrottle):
+    pass
+
+
+class UserRateThrottle(SimpleRateThrottle, throttling.UserRateThrottle):
+    pass
+
+
+class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
+    pass
+
+
+@lru_cache(1024)
+def _policy(scope: str, rate: Any) -> Policy:
+    where = f"DEFAULT_THROTTLE_RATES[{scope!r}]"
+    policy = Policy.build(scope, {"rate": rate, "key": "user"}, where, hidden="." in scope)
+    if policy.hooks:
+        raise ConfigError("E004", where, rate, 'Give a rate, such as "100/min".')
+    return registry.declare(policy)
+
+
+@lru_cache(8)
+def _behind(proxies: int, addressing: Addressing) -> Addressing:
+    return replace(addressing, proxies=proxies, header="HTTP_X_FORWARDED_FOR")
+
+
+def _client(request: Any) -> Client:
+    addressing, proxies = current().addressing, api_settings.NUM_PROXIES
+    return (addressing if proxies is None else _behind(proxies, addressing)).client(request.META)

@@ -1,0 +1,134 @@
+"""Limits outside views: tasks, sockets and commands.
+
+A policy is a name or a `Policy`. A subject is a user, a model instance, an `ipaddress` object or
+an opaque string; a list of these for a policy with several keys; or a request, which the policy's
+key then reads.
+"""
+
+from ipaddress import IPv4Address, IPv6Address
+from typing import Any
+
+from asgiref.sync import sync_to_async
+
+from django_throttlekit import engine
+from django_throttlekit.core.decision import Decision
+from django_throttlekit.core.types import HIT, PEEK, Charge
+from django_throttlekit.errors import ConfigError, unknown
+from django_throttlekit.plan import Plan
+from django_throttlekit.policies import registry, subjects
+from django_throttlekit.policies.addresses import NOBODY
+from django_throttlekit.policies.hooks import Hook
+from django_throttlekit.policies.options import whole
+from django_throttlekit.policies.policy import Policy, Use
+from django_throttlekit.runtime import Runtime
+from django_throttlekit.visit import Visit
+
+__all__ = ["ahit", "apeek", "areset", "hit", "peek", "reset"]
+
+
+def hit(
+    policy: Policy | str, subject: Any = None, cost: int | None = None, *, tier: str | None = None
+) -> Decision:
+    """Spend `cost` if every limit of the policy allows it, and otherwise nothing."""
+    return _decide(HIT, policy, subject, cost, tier)
+
+
+def peek(
+    policy: Policy | str, subject: Any = None, cost: int | None = None, *, tier: str | None = None
+) -> Decision:
+    """What `hit` would say, spending nothing."""
+    return _decide(PEEK, policy, subject, cost, tier)
+
+
+def reset(policy: Policy | str, subject: Any = None) -> bool:
+    """Forget what the subject has spent, and its penalty. False if the store is down."""
+    live = engine.ready()
+    visit, use = _prepare(live, policy, subject, 0, None)
+    if (found := live.loader.snapshot.policy(use)) is None:
+        return True
+    plan = Plan(live, visit, [use])
+    plan.fill()  # now the policy knows the rate that a callable or an override gives this subject
+    who = use.subject or plan.subject(found)
+    return live.stores.reset([Charge(who, limit) for limit in found.known_limits()])
+
+
+async def ahit(
+    policy: Policy | str, subject: Any = None, cost: int | None = None, *, tier: str | None = None
+) -> Decision:
+    return await _adecide(HIT, policy, subject, cost, tier)
+
+
+async def apeek(
+    policy: Policy | str, subject: Any = None, cost: int | None = None, *, tier: str | None = None
+) -> Decision:
+    return await _adecide(PEEK, policy, subject, cost, tier)
+
+
+async def areset(policy: Policy | str, subject: Any = None) -> bool:
+    return await sync_to_async(reset)(policy, subject)
+
+
+def _decide(
+    op: int, policy: Policy | str, subject: Any, cost: int | None, tier: str | None
+) -> Decision:
+    live = engine.ready()
+    visit, use = _prepare(live, policy, subject, cost, tier)
+    engine.decide(live, visit, (use,), op)
+    return _decision(visit, policy)
+
+
+async def _adecide(
+    op: int, policy: Policy | str, subject: Any, cost: int | None, tier: str | None
+) -> Decision:
+    live = await engine.aready()
+    visit, use = _prepare(live, policy, subject, cost, tier)
+    await engine.adecide(live, visit, (use,), op)
+    return _decision(visit, policy)
+
+
+def _decision(visit: Visit, policy: Policy | str) -> Decision:
+    if visit.decision is None:  # no enforced limit applied
+        return Decision(True, policy=policy if isinstance(policy, str) else policy.name)
+    return visit.decision
+
+
+def _prepare(
+    live: Runtime, policy: Policy | str, value: Any, cost: int | None, tier: str | None
+) -> tuple[Visit, Use]:
+    snapshot = live.loader.snapshot
+    if isinstance(policy, str) and policy not in snapshot.named:
+        if declared := registry.declared(policy):
+            policy = declared[0]
+        elif snapshot.complete:  # else it may be in the database that we cannot read
+            raise ConfigError("E014", "policy", policy, unknown(policy, snapshot.named))
+    if cost is not None:
+        try:
+            cost = whole(cost, 0)
+        except ValueError as error:
+            raise ValueError(f"cost = {cost!r}: {error}") from None
+    found = snapshot.policy(Use(policy))
+    if found and found.concurrency and not (found.rate or found.tiers):
+        raise TypeError(f"The policy {found.name!r} has only concurrency, which applies to views.")
+    if not isinstance(value, str) and hasattr(value, "META"):
+        return Visit(value), Use(policy, True, None, None, cost, tier)
+
+    visit = Visit()
+    visit.client = NOBODY
+    if found is None:
+        return visit, Use(policy)
+    if found.hooks and (
+        isinstance(found.rate, Hook) or (cost is None and isinstance(found.cost, Hook))
+    ):
+        raise TypeError(f"The policy {found.name!r} reads the request. Pass that as the subject.")
+    values = value if isinstance(value, list | tuple) else (value,)
+    parts = []
+    for index, part in enumerate(values):
+        if isinstance(part, IPv4Address | IPv6Address):
+            visit.client = live.addressing.at(part)
+        key = found.keys[min(index, len(found.keys) - 1)]
+        parts.append(key.subject_of(part, live.addressing) or "")
+    if not parts or "" in parts:
+        raise ValueError(f"{value!r} stands for nobody. Pass the request, to count by its address.")
+    return visit, Use(
+        policy, True, None, parts[0] if len(parts) == 1 else subjects.join(parts), cost, tier
+    )

@@ -1,0 +1,168 @@
+"""From policies to charges: who is counted, at what rate and at what cost."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from django.conf import settings
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.calendar import period_ends
+from django_throttlekit.core.types import Algorithm, Charge
+from django_throttlekit.errors import log_seldom
+from django_throttlekit.policies import subjects
+from django_throttlekit.policies.addresses import Client
+from django_throttlekit.policies.hooks import NOT_YET, Hook, NeedsUser
+from django_throttlekit.policies.options import tier_name, whole
+from django_throttlekit.policies.overrides import ALLOW, ANY_POLICY, BLOCK, Rule
+from django_throttlekit.policies.policy import Limits, Policy, Use
+from django_throttlekit.policies.snapshot import Snapshot
+from django_throttlekit.runtime import Runtime
+from django_throttlekit.visit import Visit
+
+_NO_ENDS = (0, 0, 0)
+
+
+class Block(NamedTuple):
+    policy: Policy | None
+    subject: str
+    rule: Rule
+    soft: bool = False
+
+
+class Plan:
+    """One entry point's work for one request. `fill` runs the project's callables."""
+
+    blocks: tuple[Block, ...] = ()
+
+    def __init__(
+        self, live: Runtime, visit: Visit, uses: Sequence[Use], snapshot: Snapshot | None = None
+    ) -> None:
+        self.live, self.visit, self.request = live, visit, visit.request
+        self.charges: list[Charge] = []
+        self.applied: list[tuple[Policy, str, Rule | None]] = []  # with subject and override
+        snapshot, request = snapshot or live.loader.snapshot, self.request
+        self.overrides = snapshot.overrides
+        self.client: Client = visit.client or live.addressing.client(request.META)
+        self.wanted: list[tuple[Use, Policy]] = []
+        for use in () if self.client.exempt else uses:
+            policy = snapshot.policy(use)
+            if policy and (
+                not policy.methods or request is None or request.method in policy.methods
+            ):
+                self.wanted.append((use, policy))
+
+    def may_block(self) -> bool:
+        """Whether `fill` must be kept off an event loop."""
+        return self.request is not None and any(policy.blocks for _, policy in self.wanted)
+
+    def fill(self) -> None:
+        if self.visit.before_drf and self.may_block():
+            self._fill_before_drf()
+        else:
+            for use, policy in self.wanted:
+                self._add(use, policy)
+        if self.overrides and not self.client.exempt:
+            self._block_everywhere()
+        if self.visit.charged or len(self.applied) > 1:
+            self._once_each()
+
+    def _fill_before_drf(self) -> None:
+        """DRF has not authenticated yet, so a policy that asks for the user must wait for it."""
+        known = vars(self.request)
+        user = known.get("user")
+        known["user"] = NOT_YET
+        try:
+            for use, policy in self.wanted:
+                try:
+                    self._add(use, policy)
+                except NeedsUser:
+                    self.visit.handed += (use,)
+        finally:
+            known["user"] = user
+            if user is None:
+                del known["user"]
+
+    def _add(self, use: Use, policy: Policy) -> None:
+        subject = use.subject or (
+            self.client.subject if policy.by_address else self.subject(policy)
+        )
+        limits = self._limits(use, policy) if policy.varies else policy.limits
+        cost = policy.cost if use.cost is None else use.cost
+        if isinstance(cost, Hook):
+            cost = cost.ask(policy.name, self.request, lambda value: whole(value, 0), 1)
+        soft, rule = policy.dry_run or not use.block, None
+        if self.overrides and (rule := self._override(policy.name, subject)):
+            if rule.action == BLOCK:
+                # A block on all policies holds even where this one would only watch.
+                soft = soft and bool(rule.policy)
+                self.blocks += (Block(policy, subject, rule, soft),)
+            limits = () if rule.action in (BLOCK, ALLOW) else _rerated(policy, rule, limits)
+        group = len(self.applied)
+        self.applied.append((policy, subject, rule))
+        for limit in limits:
+            ends = _NO_ENDS
+            if limit.algorithm is Algorithm.CALENDAR:
+                ends = period_ends(limit.window, settings.TIME_ZONE, clock.now())
+            if not limit.slots:
+                self.charges.append(Charge(subject, limit, cost, group, soft, ends, 0, policy))
+            elif self.visit.ends:
+                self.charges.append(Charge(subject, limit, 1, group, soft, ends, 0, policy))
+
+    def subject(self, policy: Policy) -> str:
+        request, addressing, address = self.request, self.live.addressing, self.client.subject
+        return subjects.join(
+            key.subject(request, policy.name, addressing) or address for key in policy.keys
+        )
+
+    def _limits(self, use: Use, policy: Policy) -> Limits:
+        if policy.tiers and (limits := policy.tiers.get(self._tier(use, policy))) is not None:
+            return limits
+        if isinstance(policy.rate, Hook):
+            return policy.rate.ask(policy.name, self.request, policy.limits_for, policy.limits)
+        return policy.limits
+
+    def _tier(self, use: Use, policy: Policy) -> str:
+        if use.tier is not None:
+            return tier_name(use.tier)
+        hook: Any = self.live.config.tier
+        if self.request is None:
+            return "" if hook else "user" if subjects.user_id(use.subject or "") else "anonymous"
+        if hook:
+            return str(hook.ask(policy.name, self.request, tier_name, ""))
+        return "user" if subjects.of_user(getattr(self.request, "user", None)) else "anonymous"
+
+    def _override(self, name: str, subject: str) -> Rule | None:
+        overrides = self.overrides
+        assert overrides
+        known = overrides.names_users and self.request is not None
+        user = subjects.loaded_user(self.request) if known else None
+        return overrides.find(name, subject, user, self.client, clock.now())
+
+    def _block_everywhere(self) -> None:
+        """A blocked client is refused also where no enforced policy applies."""
+        if all(policy.dry_run for policy, _, _ in self.applied) and not self.visit.handed:
+            rule = self._override(ANY_POLICY, self.client.subject)
+            if rule and rule.action == BLOCK:
+                self.blocks += (Block(None, self.client.subject, rule),)
+
+    def _once_each(self) -> None:
+        """Charge a counter once a request. If two uses name it together, the stricter stands."""
+        met = {charge.key: reading.over for charge, reading, _ in self.visit.charged}
+        chosen: dict[str, Charge] = {}
+        for charge in self.charges:
+            key = charge.key
+            if key in met and (charge.soft or not met[key]):
+                continue
+            other = chosen.setdefault(key, charge)
+            if (charge.soft, charge.limit.capacity) < (other.soft, other.limit.capacity):
+                chosen[key] = charge
+        self.charges = list(chosen.values())
+
+
+def _rerated(policy: Policy, rule: Rule, limits: Limits) -> Limits:
+    try:
+        return policy.limits_for(rule.rate, own=False)
+    except ValueError as error:
+        message = "Override %s does not fit the policy %r, so it is passed over: %s"
+        log_seldom((rule, policy.name), message, rule.pk, policy.name, error, every=3600)
+        return limits

@@ -1,0 +1,73 @@
+"""From a store's readings to a decision."""
+
+from collections.abc import Sequence
+
+from django_throttlekit.core.decision import Decision
+from django_throttlekit.core.types import NEVER, Algorithm, Reading
+from django_throttlekit.visit import Refusal, Standing
+
+_SLOT_WAIT = 1000  # nobody knows when a request in flight will end
+
+
+def shown(standings: Sequence[Standing]) -> list[Standing]:
+    """Standings as people see them: a penalty as its policy's limit, and a guess for a slot."""
+    folded: list[Standing] = []
+    for standing in standings:
+        charge, reading, now = standing
+        if charge.limit.slots:
+            soon = now + _SLOT_WAIT
+            folded.append(
+                (charge, reading._replace(ready=min(reading.ready, soon), reset=soon), now)
+            )
+        elif charge.limit.algorithm is not Algorithm.PENALTY:
+            folded.append(standing)
+        elif reading.over:
+            own = [
+                i
+                for i, s in enumerate(folded)
+                if s[0].policy is charge.policy and not s[0].limit.slots
+            ]
+            if own:
+                index = max(own, key=lambda i: (folded[i][1].ready, -folded[i][1].remaining))
+                limited, was, _ = folded[index]
+                ready = max(was.ready, reading.ready)
+                folded[index] = limited, Reading(1, 0, max(was.reset, reading.ready), ready, 0), now
+    return folded
+
+
+def wait(standing: Standing) -> int:
+    _, reading, now = standing
+    return NEVER if reading.ready >= NEVER else reading.ready - now
+
+
+def decision(standing: Standing, waiting: int = 0) -> Decision:
+    charge, reading, _ = standing
+    retry_after = None if waiting >= NEVER else waiting / 1000
+    return Decision(
+        not waiting,
+        charge.limit.capacity,
+        reading.remaining,
+        reading.reset / 1000,
+        retry_after,
+        charge.policy.name,
+    )
+
+
+def tightest(standings: Sequence[Standing]) -> Standing | None:
+    """The enforced limit with the least remaining. Slots are reported only if there is no rate."""
+    if len(standings) == 1:
+        return None if standings[0][0].policy.dry_run else standings[0]
+    enforced = [standing for standing in standings if not standing[0].policy.dry_run]
+    return min(enforced, key=lambda s: (s[0].limit.slots, s[1].remaining), default=None)
+
+
+def refusal(over: Sequence[Standing], earlier: Sequence[Standing] = ()) -> Refusal:
+    """Report the longest wait. A retry must also pass what this request has used up on its way."""
+    worst = over[0] if len(over) == 1 else max(over, key=wait)
+    waiting = wait(worst)
+    for standing in earlier:
+        charge = standing[0]
+        count_if = charge.policy.count_if
+        if not (charge.soft or charge.limit.slots) and (not count_if or 429 in count_if.statuses):
+            waiting = max(waiting, wait(standing))
+    return Refusal(429, decision(worst, waiting), [s[0].limit.label for s in over], worst[0])
