@@ -1,0 +1,107 @@
+"""From what an operator types to the subject that it means. Each refusal is a ValueError."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from django.apps import apps
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.db.models import Q
+from django.utils.translation import gettext as _
+
+from django_throttlekit import runtime
+from django_throttlekit.errors import shown
+from django_throttlekit.policies import subjects
+from django_throttlekit.policies.addresses import network_subject, parse_network
+
+
+class Target(NamedTuple):
+    subject: str
+    alias: str = ""
+
+
+def of_address(text: str) -> Target:
+    try:
+        return Target(network_subject(parse_network(text, runtime.current().config.ipv6_prefix)))
+    except ValueError:
+        reason = _("%s is not an address or a network, such as 203.0.113.9 or 203.0.113.0/24.")
+        raise ValueError(reason % shown(text)) from None
+
+
+def of_key(text: str) -> Target:
+    if not text.strip():
+        raise ValueError(_("The key's value is empty."))
+    return Target(subjects.opaque(text.strip()) or "", subjects.typed(text) or "")
+
+
+def of_user(text: str) -> Target:
+    return Target(subjects.of_user_id(one_user(text).pk))
+
+
+def of_subject(text: str) -> Target:
+    """A subject as the audit shows it."""
+    kind, _colon, rest = (part.strip() for part in text.partition(":"))
+    subject = f"{kind.lower()}:{rest}" if rest else kind.lower()
+    if kind.lower() == "ip" and "+" not in rest:
+        return of_address(rest)
+    part = r"(global|(key|field):[0-9a-f]{32}|(ip|user|\w+\.\w+):[\w.:/%@~-]+)"
+    if len(subject) > subjects.MAX_LENGTH or not re.fullmatch(
+        rf"{part}(\+{part})*", subject, re.ASCII
+    ):
+        reason = _("%s is not a subject that can be singled out. Copy one from a denial.")
+        raise ValueError(reason % shown(text))
+    return Target(subject)
+
+
+READERS = {"ip": of_address, "user": of_user, "key": of_key, "subject": of_subject}
+
+
+def _user_model() -> Any:
+    try:
+        return apps.get_model(settings.AUTH_USER_MODEL)
+    except LookupError:
+        return None
+
+
+def _as_pk(model: Any, text: str) -> Any:
+    with suppress(ValidationError, ValueError):
+        return model._meta.pk.to_python(text)
+    return None
+
+
+def users(text: str) -> list[Any]:
+    """The users with this primary key, name or email. "user:42" means the primary key only."""
+    model, text = _user_model(), text.strip()
+    if model is None or not text or "\0" in text:
+        return []
+    by_pk = text.lower().startswith("user:")
+    pk = _as_pk(model, subjects.user_id(f"user:{text[5:].strip()}") if by_pk else text)
+    named = Q(pk__in=[]) if pk is None else Q(pk=pk)
+    if by_pk:
+        return list(model._default_manager.filter(named))
+    fields = {getattr(model, "USERNAME_FIELD", ""), getattr(model, "EMAIL_FIELD", "email")}
+    for field in model._meta.fields:
+        if field.name in fields:
+            named |= Q(**{f"{field.name}__iexact": text})
+    return list(model._default_manager.filter(named).order_by("pk")[:20])
+
+
+def one_user(text: str) -> Any:
+    found = users(text)
+    if not found:
+        raise ValueError(_("No user has the name, email or ID %s.") % shown(text))
+    if len(found) > 1:
+        choices = ", ".join(
+            f"{subjects.of_user_id(user.pk)} ({shown(str(user))})" for user in found
+        )
+        raise ValueError(_("That fits several users. Write one of: %s.") % choices)
+    return found[0]
+
+
+def user_names(ids: set[str]) -> dict[str, str]:
+    """Names for primary keys, in one query."""
+    if (model := _user_model()) is None:
+        return {}
+    pks = [pk for text in ids if text and (pk := _as_pk(model, text)) is not None]
+    return {str(user.pk): str(user) for user in model._default_manager.filter(pk__in=pks)}

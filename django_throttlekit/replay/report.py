@@ -1,0 +1,68 @@
+"""A replay's results as text."""
+
+from collections.abc import Iterator
+from math import ceil
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+_BAR = 40
+
+
+def lines(report: dict[str, Any]) -> Iterator[str]:
+    if report["from"]:
+        yield _("Replayed %(requests)d requests, from %(from)s to %(to)s.") % report
+    else:
+        yield _("The logs hold no requests.")
+    if report["unreadable"]:
+        where = ", ".join(report["first_unreadable"])
+        yield _("Unreadable lines: %(count)d, first at %(where)s.") % {
+            "count": report["unreadable"],
+            "where": where,
+        }
+    if report["late"]:
+        yield (
+            _(
+                "Lines over two minutes out of order: %d. They ran late, which overstates denials. "
+                "Give rotated logs as separate files."
+            )
+            % report["late"]
+        )
+    for policy in report["policies"]:
+        yield ""
+        yield from _policy(policy)
+    if report["undecidable"] or report["unmatched"]:
+        yield ""
+    for skipped in report["undecidable"]:
+        yield _("A log cannot decide %(policy)s: %(reason)s.") % skipped
+    if report["unmatched"]:
+        yield _("No request met: %s.") % ", ".join(report["unmatched"])
+
+
+def _policy(policy: dict[str, Any]) -> Iterator[str]:
+    rates = ", ".join(rate["rate"] for rate in policy["rates"])
+    yield f"{policy['policy']} ({rates}{', ' + _('dry run') if policy['dry_run'] else ''})"
+    yield (
+        "  "
+        + _(
+            "Would deny %(denied)d of %(requests)d requests, "
+            "from %(clients_denied)d of %(clients)d clients."
+        )
+        % policy
+    )
+    for client in policy["worst"]:
+        peaks = ", ".join(map(str, client["peaks"]))
+        yield f"    {client['subject']:<28} " + _(
+            "%(denied)d of %(requests)d denied, peak %(peak)s"
+        ) % {**client, "peak": peaks}
+    for rate in policy["rates"]:
+        yield "  " + _("Clients by their peak per %s:") % rate["rate"].partition("/")[2]
+        most = max(row["clients"] for row in rate["histogram"])
+        for row in rate["histogram"]:
+            span = str(row["to"]) if row["from"] >= row["to"] else f"{row['from']}-{row['to']}"
+            bar = "#" * ceil(row["clients"] * _BAR / most)
+            yield f"    {span:>13} {bar:<{_BAR}} {row['clients']}"
+        yield (
+            "  "
+            + _("%(spares_99)s would spare 99%% of clients, and %(spares_99_9)s 99.9%%.") % rate
+        )
