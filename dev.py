@@ -1,0 +1,89 @@
+"""Sets up what it needs, then runs it. It needs only Python.
+
+    python dev.py example [ADDRESS]    serve the example site
+    python dev.py test [PYTEST ARGS]   run the tests
+    python dev.py lint                 run ruff and mypy
+    python dev.py bench [NAMES]        run the benchmarks
+
+VENV names the virtual environment (default .venv), and DJANGO a version, such as 5.2.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / os.environ.get("VENV", ".venv")
+PYTHON = str(VENV / ("Scripts" if os.name == "nt" else "bin") / "python")
+
+
+def run(*command, **options):
+    if code := subprocess.call(command, cwd=ROOT, **options):
+        sys.exit(code)
+
+
+def install_libraries(group):
+    django = [f"Django=={os.environ['DJANGO']}.*"] if "DJANGO" in os.environ else []
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(django).encode())
+    stamp = VENV / f"installed-{group}"
+    if stamp.exists() and stamp.read_text() == wanted.hexdigest():
+        return
+    print(f"Installing the {group} libraries into {VENV.name} ...", flush=True)
+    if not Path(PYTHON).exists():
+        run(sys.executable, "-m", "venv", str(VENV))
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    run(*pip, "pip>=25.1")
+    run(*pip, "--editable", ".[redis,drf]", "--group", group, *django)
+    stamp.write_text(wanted.hexdigest())
+
+
+def install_programs(*extra):
+    sys.path.insert(0, str(ROOT))
+    from tests.support.programs import PACKAGES, find
+
+    needed = {**PACKAGES, **{name: name for name in extra}}
+    missing = sorted({package for program, package in needed.items() if not find(program)})
+    if missing and shutil.which("apt-get"):
+        sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
+        if not sudo or (shutil.which("sudo") and subprocess.call([*sudo, "true"]) == 0):
+            print(f"Installing {', '.join(missing)} ...", flush=True)
+            apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+            subprocess.call([*apt, "update"])
+            if subprocess.call([*apt, "install", "-y", "--no-install-recommends", *missing]) == 0:
+                return
+    if missing:
+        print(f"Some tests will be skipped. To run them, install: {' '.join(missing)}", flush=True)
+
+
+def main(task="", *arguments):
+    if task == "example":
+        install_libraries("example")
+        manage = [PYTHON, "example_project/manage.py"]
+        run(*manage, "migrate", "--verbosity", "0")
+        run(*manage, "prepare")
+        run(*manage, "runserver", "--noreload", *arguments)
+    elif task == "test":
+        install_programs()
+        install_libraries("test")
+        run(PYTHON, "-m", "pytest", *arguments)
+    elif task == "lint":
+        install_libraries("lint")
+        run(PYTHON, "-m", "ruff", "check")
+        run(PYTHON, "-m", "ruff", "format", "--check")
+        run(PYTHON, "-m", "mypy")
+    elif task == "bench":
+        install_programs("wrk")
+        install_libraries("bench")
+        run(PYTHON, "-m", "benchmarks", *arguments)
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)

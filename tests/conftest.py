@@ -1,0 +1,116 @@
+import sys
+import types
+import uuid
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.test import AsyncClient, Client
+from django.urls import path
+
+from django_throttlekit import errors, runtime
+from django_throttlekit.testing import manual_clock
+from tests.project import urls
+from tests.support import servers
+
+START = 1_800_000_000  # 2027-01-15 08:00:00 UTC
+
+
+def _shared(server):
+    @pytest.fixture(scope="session")
+    def fixture():
+        with server() as running:
+            yield running
+
+    return fixture
+
+
+shared_redis = _shared(servers.Redis)
+second_redis = _shared(servers.Redis)
+sentinel = _shared(servers.Sentinel)
+cluster = _shared(servers.Cluster)
+memcached = _shared(servers.Memcached)
+postgres = _shared(servers.Postgres)
+
+
+@pytest.fixture
+def redis_server(shared_redis):
+    shared_redis.call("FLUSHALL")
+    return shared_redis
+
+
+@pytest.fixture
+def on_redis(settings, redis_server):
+    settings.CACHES = {"default": redis_server.cache()}
+    return redis_server
+
+
+@pytest.fixture(autouse=True)
+def _log_afresh():
+    errors._quiet_until.clear()
+
+
+@pytest.fixture
+def clock():
+    with manual_clock(START) as stopped:
+        yield stopped
+
+
+@pytest.fixture
+def configure(settings, tmp_path):
+    """configure(site={...}, EXEMPT=[...]): lower case names a policy, and upper case a setting."""
+
+    def apply(**given):
+        policies = {name: value for name, value in given.items() if not name.isupper()}
+        others = {name: value for name, value in given.items() if name.isupper()}
+        settings.THROTTLEKIT = {"STATE_DIR": tmp_path, "POLICIES": policies, **others}
+
+    apply()
+    return apply
+
+
+@pytest.fixture
+def production(monkeypatch, configure, transactional_db):
+    """As outside a test runner: the embedded store, background threads, remembered denials."""
+    monkeypatch.setattr(runtime, "under_test", lambda: False)
+    yield
+    runtime.discard()
+
+
+@pytest.fixture
+def mount(settings, monkeypatch):
+    """mount(a=view) serves the view at /a/, under the URL name "a"."""
+
+    def apply(*patterns, **views):
+        module = types.ModuleType(f"urls_{uuid.uuid4().hex}")
+        named = [path(f"{name}/", view, name=name) for name, view in views.items()]
+        module.urlpatterns = [*patterns, *named, *urls.urlpatterns]
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        settings.ROOT_URLCONF = module.__name__
+
+    return apply
+
+
+@pytest.fixture
+def no_middleware(settings):
+    settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
+
+
+class _OverAsgi:
+    def __init__(self):
+        self._client = AsyncClient()
+
+    def __getattr__(self, name):
+        method = getattr(self._client, name)
+        if name not in ("get", "post", "put", "head"):
+            return method
+
+        async def send(*args, **kwargs):
+            return await method(*args, **kwargs)
+
+        return async_to_sync(send)
+
+
+@pytest.fixture(params=["wsgi", "asgi"])
+def web(request):
+    """A test client, once for each kind of handler."""
+    return Client() if request.param == "wsgi" else _OverAsgi()

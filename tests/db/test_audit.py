@@ -1,0 +1,126 @@
+from datetime import timedelta
+
+import pytest
+from django.db import OperationalError, connection
+from django.utils import timezone
+from rest_framework.authtoken.models import Token
+
+from django_throttlekit import Policy, limiter, ratelimit, runtime
+from django_throttlekit.db import audit
+from django_throttlekit.db.access import moment
+from django_throttlekit.drf import PolicyThrottle
+from django_throttlekit.models import Denial
+from django_throttlekit.signals import request_denied
+from tests.project.views import Api, ok
+from tests.support import statuses
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.django_db
+NONE = Policy("none", "0/h")
+
+
+def rows(*fields):
+    return list(Denial.objects.order_by("pk").values_list(*fields))
+
+
+def test_a_row_holds_a_minute_of_denials_and_nothing_that_the_client_wrote(configure, web, clock):
+    configure(
+        site={"rate": "1/h", "paths": "/*", "key": "header:X-Key"},
+        other={"rate": "1/min", "paths": "/*"},
+    )
+    start = moment(clock.ms)
+    for step in 0, 10, 20, 30:
+        clock.advance(step)
+        web.get("/items/31337/?token=hunter2", headers={"X-Key": "hunter2"})
+    assert rows(
+        "policy", "count", "first_at", "last_at", "ip", "method", "route", "outcome", "rate"
+    )[0] == (
+        *("site", 2, start + timedelta(seconds=10), start + timedelta(seconds=30)),
+        *("127.0.0.1", "GET", "items/<int:pk>/", "denied", "1/h"),
+    )
+    assert rows("count") == [(2,), (1,)]
+    assert not any(secret in str(rows()) for secret in ("hunter2", "31337"))
+
+
+def test_outcomes_are_told_apart(configure, mount, client):
+    configure(trial={"rate": "0/h", "paths": "/*", "dry_run": True})
+    mount(a=ratelimit("0/h", group="soft", block=False)(ok))
+    assert statuses(client, "/a/", 1) == [200]
+    assert rows("policy", "outcome") == [("trial", "dry_run"), ("soft", "flagged")]
+
+
+def test_a_token_user_behind_a_proxy_is_audited_with_user_and_address(configure, web, admin_user):
+    configure(api={"rate": "0/h", "paths": "/api/*", "key": "user"}, TRUSTED_PROXIES=1)
+    token = Token.objects.create(user=admin_user)
+    web.get("/api/", headers={"Authorization": f"Token {token}", "X-Forwarded-For": "203.0.113.9"})
+    assert rows("user", "ip", "subject") == [
+        (str(admin_user.pk), "203.0.113.9", f"user:{admin_user.pk}")
+    ]
+
+
+def test_the_user_is_filled_only_if_the_request_had_loaded_it(configure, client, admin_user):
+    client.force_login(admin_user)
+    configure(a={"rate": "0/h", "paths": "/*"})
+    client.get("/ok/")
+    configure(b={"rate": "0/h", "paths": "/*"}, loads={"rate": "9/h", "paths": "/*", "key": "user"})
+    client.get("/ok/")
+    assert rows("policy", "user") == [("a", ""), ("b", str(admin_user.pk))]
+
+
+def test_a_row_survives_the_requests_rollback(no_middleware, monkeypatch, mount, web):
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    mount(a=Api.as_view(throttle_classes=[PolicyThrottle.using(NONE)]))
+    assert statuses(web, "/a/", 2) == [429, 429]
+    assert sum(count for (count,) in rows("count")) == 2
+
+
+def test_the_signal_fires_for_each_denial_and_a_receiver_cannot_break_the_request(configure, web):
+    seen = []
+
+    def receiver(request, decision, subject, outcome, **kwargs):
+        seen.append((request.path, decision.policy, subject, outcome))
+        raise RuntimeError
+
+    configure(site={"rate": "1/h", "paths": "/*"}, AUDIT=False)
+    request_denied.connect(receiver)
+    try:
+        assert statuses(web, "/ok/", 3) == [200, 429, 429]
+    finally:
+        request_denied.disconnect(receiver)
+    assert (seen, rows()) == ([("/ok/", "site", "ip:127.0.0.1", "denied")] * 2, [])
+
+
+def test_totals_stay_true_through_an_outage_that_overflows_the_buffer(monkeypatch, clock):
+    def down(batch):
+        raise OperationalError
+
+    monkeypatch.setattr(audit, "MAX_ROWS", 5)
+    buffer = audit.Audit(30)
+    with monkeypatch.context() as outage:
+        outage.setattr(audit, "write", down)
+        for n in range(100):
+            buffer.record("p", f"user:{n}", "denied", clock.ms + n * 60_000, dict)
+            buffer.flush()
+    assert len(buffer.buffer) == 6
+    buffer.flush()
+    assert sorted(rows("count", "subject")) == [
+        *((1, f"user:{n}") for n in range(5)),
+        (95, "(others)"),
+    ]
+
+
+def test_a_worker_writes_in_the_background_and_prunes_with_no_cron(production, configure):
+    for days in 6, 8:
+        then = timezone.now() - timedelta(days)
+        Denial.objects.create(policy=f"{days} days", subject="s", first_at=then, last_at=then)
+    configure(AUDIT_DAYS=7)
+    limiter.hit(NONE, "a")
+    wait_for(lambda: rows("policy") == [("6 days",), ("none",)], 2)
+    assert runtime.current().audit.repeater.running
+
+
+def test_it_works_without_time_zones(settings, clock):
+    settings.USE_TZ = False
+    for _ in range(2):
+        limiter.hit(NONE, "a")
+    assert rows("count") == [(2,)]

@@ -1,0 +1,196 @@
+"""Stored policies and overrides, as requests meet them."""
+
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+from rest_framework.authtoken.models import Token
+
+from django_throttlekit import Policy, limiter, ratelimit, runtime
+from django_throttlekit.db.access import moment
+from django_throttlekit.models import Denial, Override, StoredPolicy
+from django_throttlekit.operations import targets
+from tests.project.views import ok
+from tests.support import left, statuses
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.django_db
+SITE = {"rate": "2/h", "paths": "/*"}
+
+
+def override(action, subject, **more):
+    return Override.objects.create(action=action, subject=subject, **more)
+
+
+def test_a_stored_policy_applies_and_so_does_an_update(web):
+    StoredPolicy.objects.create(name="new", rate="1/h", paths=["/ok/"])
+    assert statuses(web, "/ok/", 2) == [200, 429]
+    StoredPolicy.objects.update(rate="2/h")
+    assert statuses(web, "/ok/", 2) == [200, 429]
+
+
+def test_a_row_changes_only_the_fields_filled_in(configure, client):
+    configure(site={**SITE, "method": "POST", "algorithm": "token_bucket", "burst": 1})
+    StoredPolicy.objects.create(name="site", rate="3/h", algorithm="fixed_window")
+    assert left(client.post("/ok/")) == 2
+    assert not client.get("/ok/").has_header("RateLimit")
+
+
+@pytest.mark.parametrize("change", [{"enabled": False}, {"dry_run": True}, {"rate": "9/h"}])
+@pytest.mark.parametrize("name", ["site", "view", "task"])
+def test_a_row_reaches_policies_from_settings_decorators_and_code(
+    configure, mount, client, name, change
+):
+    configure(site={"rate": "0/h", "views": "ok"})
+    mount(a=ratelimit("0/h", group="view")(ok))
+
+    def passing():
+        return [
+            client.get("/ok/").status_code == 200,
+            client.get("/a/").status_code == 200,
+            limiter.hit(Policy("task", "0/h"), "a").allowed,
+        ]
+
+    row = StoredPolicy.objects.create(name=name, **change)
+    assert passing() == [name == each for each in ("site", "view", "task")]
+    row.delete()
+    assert not any(passing())
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"rate": "lots"},
+        {"key": "os.getpid"},
+        {"rate": "os.getpid"},
+        {"paths": {"a": 1}},
+        {"tiers": [[]]},
+        {"method": [{}]},
+    ],
+)
+def test_an_invalid_row_is_skipped_logged_and_flagged_and_the_rest_go_on(
+    configure, admin_client, caplog, bad
+):
+    configure(site={**SITE, "paths": "/ok/"})
+    StoredPolicy.objects.create(name="site", **bad)
+    StoredPolicy.objects.create(name="other", rate="1/h", paths=["/async/"])
+    override("block", "ip:nonsense")
+    assert (statuses(admin_client, "/ok/", 3), statuses(admin_client, "/async/", 2)) == (
+        [200, 200, 429],
+        [200, 429],
+    )
+    assert caplog.text.count("skipped") == 2
+    assert (
+        "invalid, and skipped" in admin_client.get("/admin/django_throttlekit/storedpolicy/").text
+    )
+    assert "Invalid, and skipped" in admin_client.get("/admin/django_throttlekit/override/").text
+
+
+def test_a_worker_obeys_what_is_committed_and_ignores_what_is_rolled_back(production, client):
+    assert statuses(client, "/ok/", 1) == [200]
+    with transaction.atomic():
+        StoredPolicy.objects.create(name="undone", rate="0/h", paths=["/ok/"])
+        transaction.set_rollback(True)
+    StoredPolicy.objects.create(name="kept", rate="0/h", paths=["/async/"])
+    wait_for(lambda: client.get("/async/").status_code == 429, 2)
+    assert statuses(client, "/ok/", 1) == [200]
+
+
+def test_a_worker_finds_an_update_that_nothing_announced(production, client, monkeypatch):
+    monkeypatch.setattr("django_throttlekit.db.loader.RELOAD", 0.2)
+    StoredPolicy.objects.create(name="p", rate="999/s", paths=["/ok/"])
+    assert runtime.current().loader.snapshot.rows == {}
+    assert left(client.get("/ok/")) == 998
+    StoredPolicy.objects.update(rate="0/s")
+    wait_for(lambda: client.get("/ok/").status_code == 429, 5)
+
+
+@pytest.mark.parametrize("path", ["/ok/", "/async/", "/api/", "/nowhere/"])
+def test_a_block_is_403_or_with_an_end_429_even_where_no_policy_applies(
+    configure, web, clock, path
+):
+    configure(site={**SITE, "paths": "/ok/"}, api={**SITE, "paths": "/api/", "key": "user"})
+    block = override("block", "ip:127.0.0.0/24")
+    response = web.get(path)
+    assert (response.status_code, response.has_header("Retry-After")) == (403, False)
+    block.expires_at = moment(clock.ms) + timedelta(hours=1)
+    block.save()
+    response = web.get(path)
+    assert (response.status_code, response["Retry-After"]) == (429, "3600")
+    clock.advance(3600)
+    assert web.get(path).status_code in (200, 404)
+    assert list(Denial.objects.values_list("outcome", "count")) == [("blocked", 2)]
+
+
+def test_the_most_specific_override_wins(configure, client, admin_user):
+    configure(site={**SITE, "key": ["user", "header:X-Key"]})
+    client.force_login(admin_user)
+    ladder = [
+        ("ip:127.0.0.0/8", ""),
+        ("ip:127.0.0.0/24", ""),
+        ("ip:127.0.0.1", ""),
+        ("ip:127.0.0.1", "site"),
+        (f"user:{admin_user.pk}", ""),
+        (targets.of_key("k").subject, ""),
+    ]
+    rows = [
+        override("rate", subject, policy=policy, rate=f"{10 + i}/h")
+        for i, (subject, policy) in reversed(list(enumerate(ladder)))
+    ]
+    override("block", "ip:127.0.0.1", policy="another")
+    limits = []
+    for row in rows:
+        limits.append(client.get("/ok/", headers={"X-Key": "k"})["X-RateLimit-Limit"])
+        row.delete()
+    assert limits == ["15", "14", "13", "12", "11", "10"]
+
+
+def test_of_equal_overrides_the_newest_wins_and_a_new_rate_keeps_what_was_spent(configure, client):
+    configure(site=SITE)
+    assert statuses(client, "/ok/", 3) == [200, 200, 429]
+    override("rate", "ip:127.0.0.1", rate="3/h")
+    assert statuses(client, "/ok/", 2) == [200, 429]
+    override("allow", "ip:127.0.0.1")
+    assert statuses(client, "/ok/", 2) == [200, 200]
+
+
+def test_an_untrusted_proxy_never_matches_an_allow(configure, client):
+    configure(site=SITE)
+    override("allow", "ip:127.0.0.1")
+    assert statuses(client, "/ok/", 3, headers={"X-Forwarded-For": "203.0.113.9"}) == [
+        200,
+        200,
+        429,
+    ]
+
+
+def test_a_typed_value_and_an_ipv6_network_can_be_blocked(configure, client):
+    configure(site={**SITE, "key": "post:username"})
+    for target in targets.of_key("Ada"), targets.of_address("2001:DB8::7"):
+        override("block", target.subject, alias=target.alias)
+    assert [client.post("/ok/", {"username": name}).status_code for name in ("ADA ", "bob")] == [
+        403,
+        200,
+    ]
+    assert [
+        client.get("/ok/", REMOTE_ADDR=ip).status_code for ip in ("2001:db8::9", "2001:db8:1::7")
+    ] == [403, 200]
+
+
+def test_a_token_user_can_be_blocked_on_any_view_with_our_throttle(client, admin_user):
+    override("block", f"user:{admin_user.pk}")
+    assert (
+        client.get(
+            "/api/", headers={"Authorization": f"Token {Token.objects.create(user=admin_user)}"}
+        ).status_code
+        == 403
+    )
+    assert client.get("/api/").status_code == 200
+
+
+def test_a_block_on_a_dry_run_is_a_dry_run_and_a_block_on_all_is_not(configure, client):
+    configure(site={**SITE, "dry_run": True})
+    override("block", "ip:127.0.0.1", policy="site")
+    assert statuses(client, "/ok/", 1) == [200]
+    override("block", "ip:127.0.0.1")
+    assert statuses(client, "/ok/", 1) == [403]

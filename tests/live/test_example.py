@@ -1,0 +1,74 @@
+import json
+import re
+from datetime import datetime
+from ipaddress import ip_address
+
+import pytest
+import urllib3
+
+from django_throttlekit import Policy, limiter
+from tests.support.site import Example
+
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+
+
+@pytest.mark.parametrize(("server", "store"), [("gunicorn", "embedded"), ("uvicorn", "redis")])
+def test_it_shows_plans_and_logins(redis_server, server, store):
+    with Example(
+        server, 2, env={"REDIS_URL": redis_server.url} if store == "redis" else {}
+    ) as site:
+        printed = site.manage("prepare").stdout
+        free, pro = (
+            {"Authorization": f"Token {token}"} for token in re.findall(r"token (\w+)", printed)
+        )
+        assert site.flood("/api/books/", 15, headers=free) == {200: 10, 429: 5}
+        assert site.flood("/api/books/", 15, headers=pro) == {200: 15}
+
+        def login(name, password):
+            return site.request(
+                "/api/token/", None, "POST", f"username={name}&password={password}", FORM
+            ).status
+
+        assert [login("free", "guess") for _ in range(6)] == [400] * 5 + [429]
+        assert login("admin", re.search(r"password (\S+)", printed)[1]) == 200
+        assert site.request("/search/?q=dracula").body == b'{"found": ["Dracula"]}'
+    assert bool(redis_server.stored()) == (store == "redis")
+
+
+def test_its_schema_validates_and_shows_the_429():
+    with Example(workers=1) as site:
+        schema = site.manage(
+            "spectacular", "--validate", "--fail-on-warn", "--format", "openapi-json"
+        ).stdout
+    for path, method in ("/api/books/", "get"), ("/api/token/", "post"):
+        assert (
+            "Retry-After"
+            in json.loads(schema)["paths"][path][method]["responses"]["429"]["headers"]
+        )
+
+
+def test_a_client_that_obeys_retry_after_is_never_refused_twice_in_a_row():
+    with Example(workers=2) as site, urllib3.PoolManager(retries=urllib3.Retry(5)) as http:
+        responses = [
+            http.request("GET", f"http://127.0.0.1:{site.port}/search/") for _ in range(14)
+        ]
+    assert {response.status for response in responses} == {200}
+    assert max(len(response.retries.history) for response in responses) == 1
+
+
+@pytest.mark.parametrize("algorithm", ["sliding_window", "token_bucket"])
+def test_replay_of_its_gunicorn_log_agrees_with_the_limiter(clock, algorithm):
+    with Example(workers=2, arguments=["--access-logfile", "access.log"]) as site:
+        site.flood("/", 400)
+        site.stop()
+        trial = ["--rate", "40/s, 90/min", "--algorithm", algorithm, "--json"]
+        [replayed] = json.loads(site.manage("throttlekit", "replay", "access.log", *trial).stdout)[
+            "policies"
+        ]
+        stamps = re.findall(r"\[(.*?)\]", (site.dir / "access.log").read_text())
+    policy, denied = Policy("p", "40/s, 90/min", algorithm=algorithm), 0
+    for at in sorted(datetime.strptime(stamp, "%d/%b/%Y:%H:%M:%S %z") for stamp in stamps):
+        clock.set(at.timestamp())
+        denied += not limiter.hit(policy, ip_address("127.0.0.1"))
+    assert (replayed["requests"], replayed["denied"]) == (len(stamps), denied)
+    assert denied > 200

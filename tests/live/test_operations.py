@@ -1,0 +1,121 @@
+"""Stored policies and the audit, with real workers."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.live.test_exact import caches
+from tests.support.servers import wait_for
+from tests.support.site import ROOT, Site
+
+NONE = {
+    "POLICIES": {
+        "none": {"rate": "0/h", "paths": ["/async/"]},
+        "site": {"rate": "9999/h", "paths": ["/ok/"]},
+    }
+}
+
+
+@pytest.mark.parametrize(
+    ("store", "arguments"), [("embedded", ["--preload"]), ("django-redis", [])]
+)
+def test_every_worker_obeys_a_change_within_2_seconds_and_from_its_first_request(
+    request, store, arguments
+):
+    with Site(arguments=arguments, **caches(store, request)) as site:
+        site.everywhere("/ok/", 200, 20, ip="203.0.113.9")
+        site.manage("throttlekit", "block", "--ip", "203.0.113.0/24", "--for", "1h")
+        site.shell("StoredPolicy.objects.create(name='p', rate='0/h', paths=['/async/'])")
+        time.sleep(2)
+        for _restart in range(2):
+            assert (
+                site.flood("/ok/", 64, ip="203.0.113.9") == site.flood("/async/", 64) == {429: 64}
+            )
+            with site.stopped():
+                pass
+
+
+@pytest.mark.parametrize(
+    ("server", "workers", "count"),
+    [("gunicorn", 4, 20_000), ("uvicorn", 2, 1000), ("uvicorn", 1, 200)],
+)
+def test_after_a_graceful_stop_the_audit_sums_to_every_denial(server, workers, count):
+    with Site(server, workers, THROTTLEKIT=NONE) as site:
+        site.request("/async/")
+        wait_for(lambda: site.query("SELECT 1 FROM django_throttlekit_denial"), 2)
+        assert site.flood("/async/", count - 1) == {429: count - 1}
+        site.stop()
+        [(total, rows, minutes)] = site.query(
+            "SELECT sum(count), count(*), count(DISTINCT substr(first_at, 1, 16)) "
+            "FROM django_throttlekit_denial"
+        )
+    assert (total, rows) == (count, minutes)
+
+
+def test_a_warm_request_makes_no_query_and_an_idle_worker_holds_no_connection(postgres):
+    database = postgres.database(CONN_MAX_AGE=600)
+    name = database["NAME"]
+    with Site(workers=1, THROTTLEKIT=NONE, DATABASES={"default": database}) as site:
+        site.request("/async/")
+        wait_for(lambda: postgres.query("SELECT 1 FROM django_throttlekit_denial", name))
+        connected = f"SELECT 1 FROM pg_stat_activity WHERE datname = '{name}'"
+        wait_for(lambda: not postgres.query(connected), 2)
+        # A request's own connection would stay, by CONN_MAX_AGE.
+        assert (site.flood("/ok/", 200), site.flood("/async/", 200)) == ({200: 200}, {429: 200})
+        wait_for(
+            lambda: (
+                postgres.query("SELECT sum(count) FROM django_throttlekit_denial", name) == [(201,)]
+            ),
+            2,
+        )
+        wait_for(lambda: not postgres.query(connected), 2)
+
+
+def test_before_migrate_settings_apply_and_afterwards_the_denials_are_written():
+    with Site(workers=1, migrate=False, THROTTLEKIT=NONE) as site:
+        assert site.flood("/async/", 5) == {429: 5}
+        assert site.log().count("Has migrate run?") == 1
+        failed = site.manage("throttlekit", "denials", check=False)
+        assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+        site.manage("migrate")
+        wait_for(
+            lambda: site.query("SELECT sum(count) FROM django_throttlekit_denial") == [(5,)], 5
+        )
+        failed = site.manage("throttlekit", "block", check=False)
+        assert (failed.returncode, failed.stderr.count("\n")) == (2, 1)
+
+
+def test_a_server_that_skips_checks_refuses_wrong_configuration_at_start_up():
+    site = Site(THROTTLEKIT={"POLICIES": {"p": {"rate": "5/min", "views": ["sigin"]}}})
+    try:
+        failed = site.manage(
+            "shell", "--no-imports", "-c", "import tests.project.wsgi", check=False
+        )
+    finally:
+        site.__exit__()
+    assert "(throttlekit.E013)" in failed.stderr
+
+
+@pytest.mark.parametrize("routed", [False, True], ids=["one database", "routed"])
+def test_the_database_side_passes_on_postgresql_with_uuid_users(postgres, routed):
+    settings = {"DATABASES": {"default": postgres.database()}, "UUID_USERS": True}
+    suites = ["tests/db", "tests/admin/test_pages.py", "tests/test_command.py"]
+    if routed:
+        settings["DATABASES"]["limits"] = postgres.database()
+        settings["DATABASE_ROUTERS"], suites = (
+            ["tests.project.accounts.Router"],
+            ["tests/live/routed.py"],
+        )
+    env = {**os.environ, "SETTINGS": json.dumps(settings)}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", *suites],
+        cwd=ROOT,
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:]

@@ -1,0 +1,4 @@
+from django.core.asgi import get_asgi_application
+
+application = get_asgi_application()
+print("project loaded", flush=True)

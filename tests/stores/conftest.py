@@ -1,0 +1,83 @@
+import pytest
+from django.db import connections
+
+from django_throttlekit import runtime
+from django_throttlekit.testing import isolated
+from tests.support.site import Site
+
+STORES = [
+    *("memory", "embedded", "django-redis", "django", "valkey", "replicas", "sentinel", "shards"),
+    *("cluster", "pymemcache", "pylibmc", "third-party", "database"),
+]
+
+
+@pytest.fixture(scope="session")
+def counters_database(postgres):
+    database = postgres.database()
+    site = Site(DATABASES={"default": database})
+    site.manage("migrate", "django_throttlekit")
+    site.__exit__()
+    return database
+
+
+class CacheRouter:
+    def db_for_write(self, model, **hints):
+        return "counters" if model._meta.app_label == "django_cache" else None
+
+
+def cache_for(name, fixture):
+    if name in ("memory", "embedded"):
+        return {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
+    if name in ("sentinel", "cluster"):
+        return fixture(name).cache()
+    if name in ("pymemcache", "pylibmc"):
+        return fixture("memcached").cache(
+            "PyLibMCCache" if name == "pylibmc" else "PyMemcacheCache"
+        )
+    if name == "database":
+        return {"BACKEND": "django.core.cache.backends.db.DatabaseCache", "LOCATION": "cache"}
+    first = fixture("redis_server")
+    if name in ("replicas", "shards"):
+        options = {"CLIENT_CLASS": "django_redis.client.ShardClient"} if name == "shards" else {}
+        return first.cache(LOCATION=[first.url, fixture("second_redis").url], OPTIONS=options)
+    backends = {
+        "django-redis": "django_redis.cache.RedisCache",
+        "django": "django.core.cache.backends.redis.RedisCache",
+        "valkey": "django_valkey.cache.ValkeyCache",
+        "third-party": "tests.support.backend.ForeignCache",
+    }
+    return first.cache(backends[name])
+
+
+@pytest.fixture
+def use_store(request, settings, monkeypatch, configure, django_db_blocker):
+    """Makes the named store the one in use, as it would be outside a test runner."""
+
+    def use(name):
+        settings.CACHES = {"default": cache_for(name, request.getfixturevalue)}
+        configure(CACHE=None if name == "embedded" else "default", STORE_TIMEOUT=5)
+        if name == "database":
+            given = {"default": request.getfixturevalue("counters_database")}
+            monkeypatch.setitem(
+                connections.settings, "counters", connections.configure_settings(given)["default"]
+            )
+            settings.DATABASE_ROUTERS = [CacheRouter()]
+        choose = runtime.choose
+        monkeypatch.setattr(
+            runtime, "choose", lambda *a, testing, **k: choose(*a, testing=False, **k)
+        )
+        live = runtime.current()
+        # No stored policies, and no audit: these tests are of the stores alone.
+        monkeypatch.setattr(live.loader, "warm", True)
+        monkeypatch.setattr(live.audit, "record", lambda *args: None)
+        return live.stores.primary
+
+    with django_db_blocker.unblock(), isolated():  # inside the patches, which it needs to clear up
+        yield use
+
+
+@pytest.fixture(params=STORES)
+def store(request, use_store):
+    breaker = use_store(request.param)
+    yield breaker
+    assert not breaker.changes, "the test was served by a stand-in"

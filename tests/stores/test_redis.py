@@ -1,0 +1,243 @@
+import random
+import socket
+import subprocess
+import threading
+from contextlib import closing, suppress
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.test import Client
+
+from django_throttlekit import Policy, limiter, ratelimit, runtime
+from django_throttlekit.core.types import HIT, LOOK, PEEK, REFUND, REFUSE, RESET, Charge
+from django_throttlekit.policies.options import ALGORITHM_NAMES
+from django_throttlekit.stores.memory import MemoryStore
+from tests.project.views import ok
+from tests.support import left
+from tests.support.programs import need
+from tests.support.servers import Redis, free_port
+
+POLICY = Policy("p", "10/h")
+both_ways = pytest.mark.parametrize(
+    "hit", [limiter.hit, async_to_sync(limiter.ahit)], ids=["sync", "async"]
+)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lua_and_python_agree_while_limits_change_and_the_clock_jumps(use_store, clock, seed):
+    lua, python, dice = use_store("django-redis"), MemoryStore(), random.Random(seed)
+    scale = dice.choice([1, 1, 10**7])
+    window = dice.choice([1000, 60_000] if scale > 1 else [1000, 60 * 86_400_000])
+    refundable = []
+    for _ in range(400):
+        clock.ms += dice.choice([0, 0, 1, window // 20, window // 3, -window // 4])
+        charges = []
+        for group, algorithm in enumerate(
+            dice.sample(sorted(ALGORITHM_NAMES.keys() - {"calendar"}), 2)
+        ):
+            buckets = (
+                {"buckets": dice.choice([2, 10, 100])} if algorithm == "sliding_counter" else {}
+            )
+            rate = f"{dice.choice([0, 3, 9, 9, 9, 40]) * scale}/{window}ms"
+            penalty = dice.choice([None, f"{window // 7}ms"])
+            cost, soft = dice.choice([0, 1, 1, 1, 4]) * scale, dice.random() < 0.3
+            limits = Policy("p", rate, algorithm=algorithm, penalty=penalty, **buckets).limits
+            subject = f"{dice.choice('ab')}{algorithm}"
+            charges += [Charge(subject, limit, cost, group, soft) for limit in limits]
+        op = dice.choice([HIT] * 20 + [PEEK, LOOK, REFUSE, REFUND, REFUND, REFUND, RESET])
+        if op == REFUND:
+            charges = (
+                [refundable.pop(dice.randrange(len(refundable)))] if refundable else charges[:1]
+            )
+        readings = lua.run(op, charges)[1]
+        assert readings == python.run(op, charges)[1]
+        pairs = zip(charges, readings, strict=False)
+        refundable = refundable[-8:] + [
+            c._replace(receipt=r.receipt) for c, r in pairs if r.receipt
+        ]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+def test_every_key_expires_and_a_denial_changes_nothing(settings, redis_server, algorithm):
+    settings.CACHES = {"default": redis_server.cache(KEY_PREFIX="shop")}
+    policy = Policy("p", "2/day, 50/week", algorithm=algorithm, penalty="1h")
+    assert [limiter.hit(policy, "a").allowed for _ in range(3)] == [True, True, False]
+    before = {key: redis_server.call("DUMP", key) for key in redis_server.stored()}
+    assert not limiter.hit(policy, "a")
+    assert {key: redis_server.call("DUMP", key) for key in redis_server.stored()} == before
+    assert len(before) == 3
+    for key in before:
+        assert key.startswith(b"shop:")
+        assert 0 < redis_server.call("PTTL", key) <= 8 * 86_400_000
+
+
+def test_three_limits_on_a_view_cost_one_round_trip(on_redis, mount):
+    mount(a=ratelimit("5/s")(ratelimit("50/min")(ratelimit("500/h", key="global")(ok))))
+    client = Client()
+    client.get("/a/")
+    with (
+        closing(socket.create_connection(("127.0.0.1", on_redis.port))) as monitor,
+        monitor.makefile("rb") as lines,
+    ):
+        monitor.sendall(b"MONITOR\r\n")
+        lines.readline()
+        assert left(client.get("/a/")) == 3
+        on_redis.call("ECHO", "end")
+        seen = []
+        while b'"ECHO"' not in (line := lines.readline()):
+            seen += [] if b"lua]" in line or b'"CLIENT"' in line else [line.split()[3]]
+    assert seen == [b'"EVALSHA"']
+
+
+@both_ways
+def test_losing_the_script_or_an_idle_connection_loses_no_hit(on_redis, hit):
+    assert hit(POLICY, "a").remaining == 9
+    on_redis.call("SCRIPT", "FLUSH")
+    assert hit(POLICY, "a").remaining == 8
+    on_redis.call("CLIENT", "KILL", "TYPE", "normal")
+    assert hit(POLICY, "a").remaining == 7
+    assert not runtime.current().stores.primary.changes
+
+
+@pytest.fixture
+def lossy_proxy(redis_server):
+    """A port in front of Redis that, once told, drops the next reply."""
+    listener, lose = socket.create_server(("127.0.0.1", 0)), threading.Event()
+
+    def relay():
+        with suppress(OSError):
+            client, _ = listener.accept()
+            with client, socket.create_connection(("127.0.0.1", redis_server.port)) as server:
+                threading.Thread(target=forward, args=(client, server), daemon=True).start()
+                while (reply := server.recv(65536)) and not lose.is_set():
+                    client.sendall(reply)
+                client.shutdown(socket.SHUT_RDWR)
+
+    def forward(client, server):
+        with suppress(OSError):
+            while data := client.recv(65536):
+                server.sendall(data)
+
+    threading.Thread(target=relay, daemon=True).start()
+    with listener:
+        yield listener.getsockname()[1], lose
+
+
+@both_ways
+def test_a_lost_reply_is_charged_once(settings, redis_server, lossy_proxy, hit):
+    port, lose = lossy_proxy
+    settings.CACHES = {
+        "default": redis_server.cache(LOCATION=f"redis://127.0.0.1:{port}?retry_on_timeout=1")
+    }
+    assert hit(POLICY, "a").remaining == 9
+    lose.set()
+    assert hit(POLICY, "a")
+    settings.CACHES = {"default": redis_server.cache()}
+    assert hit(POLICY, "a").remaining == 7
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+def test_damaged_state_affects_only_its_own_counter(on_redis, algorithm):
+    policy, dice = Policy("p", "10/day", algorithm=algorithm), random.Random(0)
+    limiter.hit(policy, "a")
+    [key] = on_redis.stored()
+    good = on_redis.call("GET", key)
+    limiter.hit(policy, "b")
+    for damage in ["SET", b"junk"], ["SET", b"\2" + good[1:]], ["SET", good[:-1]], ["LPUSH", "x"]:
+        on_redis.call("DEL", key)
+        on_redis.call(damage[0], key, damage[1])
+        assert limiter.hit(policy, "a").remaining == 9
+        assert on_redis.call("PTTL", key) > 0
+    for size in range(1, 120):
+        on_redis.call("SET", key, good[:9] + dice.randbytes(size))
+        limiter.hit(policy, "a")
+    assert limiter.hit(policy, "b").remaining == 8
+    assert not runtime.current().stores.primary.changes
+
+
+@pytest.mark.parametrize(
+    "backend", ["django_redis.cache.RedisCache", "django.core.cache.backends.redis.RedisCache"]
+)
+@both_ways
+def test_tls_passwords_and_unix_sockets_come_from_the_cache(
+    settings, configure, tmp_path, backend, hit
+):
+    key, cert, port, unix = (
+        tmp_path / "key",
+        tmp_path / "cert",
+        free_port(),
+        f"/tmp/tk-{free_port()}.sock",
+    )
+    make = [
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=test",
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+    ]
+    subprocess.run(
+        [need("openssl"), *make, "-keyout", key, "-out", cert], check=True, capture_output=True
+    )
+    tls = [
+        "--tls-port",
+        port,
+        "--tls-cert-file",
+        cert,
+        "--tls-key-file",
+        key,
+        "--tls-auth-clients",
+        "no",
+    ]
+    configure(STORE_TIMEOUT=5)
+    with Redis(*tls, "--unixsocket", unix, "--requirepass", "s3cret") as server:
+        urls = [
+            f"rediss://:s3cret@127.0.0.1:{port}/2?ssl_ca_certs={cert}",
+            f"unix://:s3cret@{unix}?db=2",
+        ]
+        remaining = []
+        for url in urls:
+            settings.CACHES = {"default": server.cache(backend, LOCATION=url)}
+            remaining += [hit(POLICY, "a").remaining for _ in range(2)]
+            assert not runtime.current().stores.primary.changes
+    assert remaining == [9, 8, 7, 6]
+
+
+@pytest.mark.parametrize("name", ["cluster", "shards"])
+def test_subjects_spread_over_the_nodes_and_each_is_one_call(request, use_store, name):
+    use_store(name)
+    fixture = request.getfixturevalue
+    nodes = (
+        fixture("cluster").nodes
+        if name == "cluster"
+        else [fixture("redis_server"), fixture("second_redis")]
+    )
+    policy = Policy("p", "5/min, 50/h, 500/day")
+    for subject in range(40):
+        limiter.hit(policy, subject)
+    before = [node.script_calls() for node in nodes]
+    assert all(limiter.hit(policy, subject).remaining == 3 for subject in range(40))
+    calls = [node.script_calls() - was for node, was in zip(nodes, before, strict=True)]
+    assert sum(calls) == 40
+    assert all(calls)
+
+
+def test_a_counter_follows_its_slot_to_another_node(use_store, cluster):
+    breaker = use_store("cluster")
+    for node in cluster.nodes:
+        node.call("FLUSHALL")
+    assert limiter.hit(POLICY, "a").remaining == 9
+    source, target, third = sorted(cluster.nodes, key=lambda node: not node.stored())
+    [key] = source.stored()
+    slot, target_id = source.call("CLUSTER", "KEYSLOT", key), target.call("CLUSTER", "MYID")
+    target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
+    source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+    source.call("MIGRATE", "127.0.0.1", target.port, key, 0, 5000)
+    assert limiter.hit(POLICY, "a").remaining == 8  # by ASK
+    for node in target, source, third:
+        node.call("CLUSTER", "SETSLOT", slot, "NODE", target_id)
+    assert limiter.hit(POLICY, "a").remaining == 7  # by MOVED
+    assert not breaker.changes

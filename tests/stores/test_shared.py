@@ -1,0 +1,91 @@
+"""What is particular to memcached and the database."""
+
+import re
+import socket
+import time
+
+import pytest
+from django.core.cache import caches
+
+from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit.errors import ConfigError
+from django_throttlekit.policies.subjects import opaque
+from tests.support.servers import wait_for
+
+
+def expiries(memcached):
+    with (
+        socket.create_connection(("127.0.0.1", memcached.port)) as connection,
+        connection.makefile() as lines,
+    ):
+        connection.sendall(b"lru_crawler metadump hash\r\n")
+        dump = "".join(iter(lines.readline, "END\n"))
+    return [int(end) for end in re.findall(rf"key={runtime.namespace}\S* exp=(-?\d+)", dump)]
+
+
+def test_a_31_day_counter_lasts_its_period_on_memcached(use_store, memcached):
+    use_store("pymemcache")
+    assert [limiter.hit(Policy("p", "1/31d"), "a").allowed for _ in range(2)] == [True, False]
+    [end] = expiries(memcached)  # and no lock is left
+    assert end - time.time() == pytest.approx(31 * 86400, abs=5)
+
+
+def test_the_lock_of_a_killed_worker_lapses_and_is_no_outage(use_store):
+    breaker = use_store("pymemcache")
+    cache = caches.create_connection("default")
+    cache.key_prefix = runtime.namespace
+    cache.add(f"tk:{{{opaque('a')}}}lock", b"", 2)
+    cache.close()
+    assert limiter.hit(Policy("p", "5/h"), "a").remaining == 4
+    assert not breaker.changes
+
+
+def test_a_log_too_large_for_memcached_is_refused_at_start_up(settings, configure, memcached):
+    settings.CACHES = {"default": memcached.cache()}
+    configure(big={"rate": "1000000/day"})
+    with pytest.raises(ConfigError, match=r"E007.*sliding_counter"):
+        limiter.hit("big", "a")
+    configure(big={"rate": "1000000/day", "algorithm": "sliding_counter"})
+    assert limiter.hit("big", "a")
+
+
+def test_a_log_that_outgrows_its_item_is_denied_and_is_no_outage(use_store):
+    breaker = use_store("pymemcache")
+    breaker.store.max_bytes = 30
+    assert [limiter.hit(Policy("p", "9/h"), "a").allowed for _ in range(4)] == [
+        True,
+        True,
+        True,
+        False,
+    ]
+    assert not breaker.changes
+
+
+def test_a_day_counter_lasts_its_period_in_the_database_and_is_then_swept(
+    use_store, postgres, counters_database, clock
+):
+    use_store("database")
+    policy = Policy("p", "1/day")
+
+    def rows():
+        sql = f"SELECT count(*) FROM django_throttlekit_counter WHERE name ^@ '{runtime.namespace}'"
+        return postgres.query(sql, counters_database["NAME"])[0][0]
+
+    assert all(limiter.hit(policy, subject) for subject in range(400))
+    clock.advance(86399)
+    assert not limiter.hit(policy, 0)
+    clock.advance(1)
+    assert all(limiter.hit(policy, f"new{subject}") for subject in range(200))
+    assert rows() == 200
+
+
+def test_an_idle_database_connection_that_the_server_closed_loses_no_hit(
+    use_store, postgres, counters_database
+):
+    breaker, policy = use_store("database"), Policy("p", "5/h")
+    limiter.hit(policy, "a")
+    ours = f"FROM pg_stat_activity WHERE datname = '{counters_database['NAME']}'"
+    postgres.query(f"SELECT pg_terminate_backend(pid) {ours}")
+    wait_for(lambda: not postgres.query(f"SELECT 1 {ours}"))
+    assert limiter.hit(policy, "a").remaining == 3
+    assert not breaker.changes

@@ -1,0 +1,109 @@
+import io
+import json
+from datetime import timedelta
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.utils import timezone
+
+from django_throttlekit.models import Denial, Override, StoredPolicy
+from tests.support import statuses
+
+pytestmark = pytest.mark.django_db
+
+
+def run(line):
+    out = io.StringIO()
+    call_command("throttlekit", *line.split(), stdout=out)
+    return json.loads(out.getvalue()) if "--json" in line else out.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def site(configure):
+    configure(
+        site={"rate": "2/h", "paths": "/ok/"},
+        login={"rate": "1/h", "views": "async", "key": ["ip", "post:name"]},
+    )
+
+
+def test_policies_lists_values_and_their_sources():
+    StoredPolicy.objects.create(name="site", rate="3/min")
+    assert (
+        "site [enforced] At most 3 in any minute.\n  rate: 3/min (admin)\n  paths: /ok/ (settings)"
+        in run("policies")
+    )
+    [site] = [policy for policy in run("policies --json") if policy["name"] == "site"]
+    assert site["options"]["rate"] == {"value": "3/min", "source": "admin"}
+
+
+def test_block_explain_and_unblock(client, clock):
+    run("block --ip 127.0.0.0/24 --for 2h")
+    assert "until 2027-01-15 09:00:00" in run("block --ip 127.0.0.9/24 --for 1h --note scraper")
+    assert client.get("/ok/")["Retry-After"] == "3600"
+    assert run("explain /ok/ --ip 127.0.0.1 --json")["block"]["subject"] == "ip:127.0.0.0/24"
+    with pytest.raises(CommandError, match="inside a blocked network"):
+        run("unblock --ip 127.0.0.1")
+    run("unblock --ip 127.0.0.0/24")
+    assert statuses(client, "/ok/", 1) == [200]
+    assert "At most 2 in any hour. 1 of 2 left." in run("explain get /ok/ --ip 127.0.0.1")
+
+
+def test_allow_lifts_limits_or_gives_a_rate_and_outlives_an_unblock(client):
+    run("allow --ip 127.0.0.1 --policy SITE --rate 3/h")
+    assert "still wins" in run("block --ip 127.0.0.1")
+    run("unblock --ip 127.0.0.1")
+    assert statuses(client, "/ok/", 4) == [200, 200, 200, 429]
+    run("allow --ip 127.0.0.1 --policy site")
+    assert statuses(client, "/ok/", 1) == [200]
+    run("unblock --ip 127.0.0.1 --all")
+    assert not Override.objects.exists()
+
+
+@pytest.mark.parametrize(
+    "who", ["--ip 127.0.0.1", "--ip 127.0.0.0/8", "--key Ada", "--key ada --policy login"]
+)
+def test_reset_and_denials_find_a_subject_by_any_of_its_parts(client, who):
+    assert statuses(client, "/async/", 2, "post", data={"name": "ada"}) == [200, 429]
+    [row] = run(f"denials {who} --since 1h --json")
+    assert (row["policy"], row["count"]) == ("login", 1)
+    assert "denied  1x  login" in run("denials")
+    run(f"reset {who}")
+    assert statuses(client, "/async/", 2, "post", data={"name": "ada"}) == [200, 429]
+
+
+def test_prune_deletes_old_denials():
+    for days in 1, 10, 40:
+        then = timezone.now() - timedelta(days)
+        Denial.objects.create(policy="p", subject="s", first_at=then, last_at=then)
+    assert (run("prune"), run("prune --days 5")) == ("Denials deleted: 1.\n",) * 2
+    assert Denial.objects.count() == 1
+
+
+def test_a_name_that_fits_two_users_is_not_guessed(django_user_model):
+    for name in "ada", "Ada":
+        user = django_user_model.objects.create(username=name)
+    with pytest.raises(CommandError, match="fits several users"):
+        run("block --user ada")
+    assert f"block user:{user.pk}" in run(f"block --user user:{user.pk}")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("", "required"),
+        ("blok", "invalid choice"),
+        ("block", "--ip"),
+        ("block --ip 300.1.1.1", "not an address"),
+        ("block --ip ::1 --user a", "not allowed with"),
+        ("block --ip ::1 --for soon", "--for 'soon'"),
+        ("block --user nobody", "No user"),
+        ("allow --ip ::1 --rate lots", "not a rate"),
+        ("reset --ip ::1 --policy sight", "Did you mean 'site'"),
+        ("denials --limit 0", "--limit"),
+        ("explain FETCH /", "unknown"),
+    ],
+)
+def test_wrong_arguments_get_one_clear_line(line, reason):
+    with pytest.raises(CommandError, match=reason) as raised:
+        run(line)
+    assert "\n" not in str(raised.value)

@@ -1,0 +1,97 @@
+"""The libraries that we work with, and without."""
+
+import os
+import subprocess
+import sys
+
+from drf_spectacular.generators import SchemaGenerator
+from drf_spectacular.utils import extend_schema
+from drf_spectacular.validation import validate_schema
+from rest_framework.decorators import api_view
+
+from django_throttlekit import ratelimit
+from tests.support.servers import free_port
+
+BARE = """
+import sys
+sys.modules.update(dict.fromkeys(["redis", "django_redis", "rest_framework", "hiredis"]))
+import django
+from django.conf import settings
+from django.core import checks
+from django_throttlekit import Policy, limiter
+settings.configure(INSTALLED_APPS=["django_throttlekit"], **{settings})
+django.setup()
+assert not checks.run_checks()
+{before}
+print([limiter.hit(Policy("p", "1/h"), "s3cret").allowed for _ in range(2)])
+{after}
+"""
+
+
+def run(tmp_path, settings=None, before="", after=""):
+    env = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
+    code = BARE.format(settings=settings or {}, before=before, after=after)
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_it_works_with_django_alone_and_its_counters_outlive_the_process(tmp_path):
+    assert run(tmp_path, after="print('opentelemetry' in sys.modules)") == [
+        "[True, False]",
+        "False",
+    ]
+    assert run(tmp_path) == ["[False, False]"]
+
+
+def test_metrics_count_decisions_and_name_no_subject(tmp_path):
+    before = """
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider, export
+reader = export.InMemoryMetricReader()
+metrics.set_meter_provider(MeterProvider([reader]))
+"""
+    after = """
+for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics:
+    for point in metric.data.data_points:
+        print(metric.name, *point.attributes.values(), getattr(point, "value", "timed"))
+"""
+
+    dead = {
+        "BACKEND": "django.core.cache.backends.memcached.PyMemcacheCache",
+        "LOCATION": f"127.0.0.1:{free_port()}",
+    }
+    assert sorted(run(tmp_path, {"CACHES": {"default": dead}}, before, after)[1:]) == [
+        "throttlekit.decisions p allowed 1",
+        "throttlekit.decisions p denied 1",
+        "throttlekit.store.duration embedded timed",
+        "throttlekit.store.duration memcached timed",
+        "throttlekit.store.errors memcached 1",
+    ]
+
+
+def test_only_throttled_operations_show_the_429_in_the_schema(configure, mount):
+    def documented(view):
+        return extend_schema(request=None, responses={200: str})(api_view(["GET", "POST"])(view))
+
+    configure(
+        site={"rate": "5/min", "views": "routed"},
+        trial={"rate": "1/min", "paths": "/*", "dry_run": True},
+    )
+    mount(
+        routed=documented(lambda request: None),
+        decorated=documented(ratelimit("5/min", method="POST")(lambda request: None)),
+        free=documented(lambda request: None),
+    )
+    schema = SchemaGenerator().get_schema(public=True)
+    validate_schema(schema)
+    operations = {
+        (path, m): o["responses"] for path, item in schema["paths"].items() for m, o in item.items()
+    }
+    assert {key for key, responses in operations.items() if "429" in responses} == {
+        ("/routed/", "get"),
+        ("/routed/", "post"),
+        ("/decorated/", "post"),
+    }
+    assert "RateLimit" in operations["/routed/", "get"]["200"]["headers"]
+    assert "Retry-After" in operations["/routed/", "get"]["429"]["headers"]
