@@ -103,7 +103,7 @@ class Denial(models.Model):
     policy = models.CharField(_("policy"), max_length=200)
     subject = models.CharField(_("subject"), max_length=200)
     outcome = models.CharField(_("outcome"), max_length=16, choices=Outcome.choices)
-    minute = models.DateTimeField(_("minute"), editable=False)
+    minute = models.DateTimeField(_("time"), editable=False)
     count = models.PositiveBigIntegerField(_("count"), default=1)
     first_at = models.DateTimeField(_("first"))
     last_at = models.DateTimeField(_("last"))

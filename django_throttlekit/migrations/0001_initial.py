@@ -131,7 +131,7 @@ class Migration(migrations.Migration):
                         verbose_name="outcome",
                     ),
                 ),
-                ("minute", models.DateTimeField(editable=False, verbose_name="minute")),
+                ("minute", models.DateTimeField(editable=False, verbose_name="time")),
                 ("count", models.PositiveBigIntegerField(default=1, verbose_name="count")),
                 ("first_at", models.DateTimeField(verbose_name="first")),
                 ("last_at", models.DateTimeField(verbose_name="last")),

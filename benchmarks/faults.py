@@ -1,0 +1,81 @@
+"""What requests cost while a store fails, and how soon it is used again."""
+
+import itertools
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.harness import address, against, configured, project, request, table
+from benchmarks.views import bare
+from django_throttlekit import ratelimit, runtime
+from tests.support.servers import Memcached, Postgres, wait_for
+
+view = ratelimit("1000/h", group="faults")(bare)
+addresses = itertools.cycle(map(address, range(2000)))
+
+
+def one(_=None):
+    each, started = request(next(addresses)), time.perf_counter()
+    assert view(each).status_code == 200
+    return time.perf_counter() - started
+
+
+def typical():
+    return statistics.median(one() for _ in range(4000)) * 1e6
+
+
+def suffer(fault):
+    live = runtime.current()
+    healthy = typical()
+    with fault(), ThreadPoolExecutor(32) as pool:
+        worst = max(pool.map(one, range(64)))
+        meanwhile, until = typical(), time.monotonic() + 2.5
+        while time.monotonic() < until:  # through two probes
+            worst = max(worst, one())
+            time.sleep(0.002)
+        assert live.stores.primary.error
+    returned = time.monotonic()
+    wait_for(lambda: one() and not live.stores.primary.error)
+    recovery = time.monotonic() - returned
+    return (
+        *against(worst / live.config.store_timeout, 2),
+        *against(meanwhile / healthy, 1),
+        *against(recovery, 5),
+    )
+
+
+def main(redis, postgres, memcached):
+    in_database = {"BACKEND": "django.core.cache.backends.db.DatabaseCache", "LOCATION": "cache"}
+    rows = []
+    for name, cache, faults in [
+        (
+            "Redis",
+            redis.cache(),
+            [redis.stopped, redis.frozen, redis.read_only, redis.out_of_memory],
+        ),
+        ("memcached", memcached.cache(), [memcached.stopped, memcached.frozen]),
+        ("PostgreSQL", in_database, [postgres.stopped, postgres.frozen]),
+    ]:
+        with configured(redis, cache):
+            rows += [[f"{name} {f.__name__.replace('_', ' ')}", *suffer(f)] for f in faults]
+    table(
+        [
+            "Fault",
+            "Longest wait, in timeouts",
+            "Target",
+            "Later cost, against healthy",
+            "Target",
+            "Back in use, s",
+            "Target",
+        ],
+        *rows,
+    )
+
+
+if __name__ == "__main__":
+    with (
+        Postgres() as pg,
+        Memcached() as mc,
+        project(DATABASES={"default": pg.database()}, LOGGING={}) as server,
+    ):
+        main(server, pg, mc)

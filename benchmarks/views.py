@@ -1,0 +1,221 @@
+"""The time that a limiter adds to a bare view."""
+
+import asyncio
+import itertools
+import socket
+import time
+from contextlib import suppress
+
+from django.http import HttpResponse
+
+from benchmarks import chart
+from benchmarks.harness import (
+    BATCH,
+    address,
+    against,
+    check_limits,
+    configured,
+    project,
+    race,
+    request,
+    table,
+    timed,
+)
+
+LIMIT = 1000
+RATE, MORE = f"{LIMIT}/h", ["10000/d", "100000/7d"]
+POLICIES = {"site": {"rate": RATE, "paths": ["/ok/"]}, "api": {"rate": RATE}}
+
+
+def bare(request):
+    return HttpResponse("ok")
+
+
+async def abare(request):
+    return HttpResponse("ok")
+
+
+def stacked(decorator, rates):
+    view = bare
+    for rate in rates:
+        view = decorator(rate)(view)
+    return view
+
+
+def theirs(rates):
+    from django_ratelimit.decorators import ratelimit
+
+    return stacked(lambda rate: ratelimit(group=f"of{len(rates)}", key="ip", rate=rate), rates)
+
+
+def passes(view, ip="192.0.2.1"):
+    from django_ratelimit.exceptions import Ratelimited
+
+    with suppress(Ratelimited):
+        return view(request(ip)).status_code == 200
+
+
+def denial(view):
+    from django_ratelimit.exceptions import Ratelimited
+
+    def call(request):
+        try:
+            return view(request)
+        except Ratelimited as error:  # the peer is spared building its 403
+            return error
+
+    return timed(call, lambda ip: request("192.0.2.1"))
+
+
+def on_loop(loop, view):
+    addresses = itertools.cycle(map(address, range(100)))
+
+    async def batch():
+        requests = [request(ip) for ip in itertools.islice(addresses, BATCH)]
+        started = time.perf_counter()
+        for each in requests:
+            await view(each)
+        return (time.perf_counter() - started) / BATCH * 1e6
+
+    return lambda: loop.run_until_complete(batch())
+
+
+def on_redis(redis):
+    from django_smart_ratelimit import rate_limit
+    from rest_framework.throttling import AnonRateThrottle
+    from rest_framework.views import APIView
+
+    from django_throttlekit import ratelimit
+    from django_throttlekit.drf import PolicyThrottle
+    from django_throttlekit.middleware import RateLimitMiddleware
+
+    def api(*throttles):
+        body = {
+            "throttle_classes": throttles,
+            "throttle_scope": "api",
+            "get": lambda self, request: bare(request),
+        }
+        return type("Api", (APIView,), body).as_view()
+
+    views = {
+        "throttlekit, decorator": stacked(ratelimit, [RATE]),
+        "throttlekit, middleware": RateLimitMiddleware(bare),
+        "throttlekit, DRF": api(PolicyThrottle),
+        "throttlekit, three limits": stacked(ratelimit, [RATE, *MORE]),
+        "django-ratelimit": theirs([RATE]),
+        "django-ratelimit, three": theirs([RATE, *MORE]),
+        "DRF's own": api(type("Anon", (AnonRateThrottle,), {"rate": RATE})),
+        "django-smart-ratelimit": rate_limit(key="ip", rate=RATE)(bare),
+    }
+    loop, aview = asyncio.new_event_loop(), ratelimit(RATE)(abare)
+    for name, view in {**views, "async": lambda each: loop.run_until_complete(aview(each))}.items():
+        check_limits(name, lambda view=view: passes(view), LIMIT)
+    floor = socket.create_connection(("127.0.0.1", redis.port))
+    took = race(
+        {
+            **{name: timed(view) for name, view in views.items()},
+            "bare": timed(bare),
+            "bare DRF": timed(api()),
+            "async": on_loop(loop, aview),
+            "bare async": on_loop(loop, abare),
+            "unmatched": timed(
+                views["throttlekit, middleware"], lambda ip: request(ip, "/items/7/")
+            ),
+            "denied": denial(views["throttlekit, decorator"]),
+            "their denial": denial(views["django-ratelimit"]),
+            "PING": timed(lambda _: (floor.sendall(b"PING\r\n"), floor.recv(99))),
+        }
+    )
+    added = {name: took[name] - took["bare DRF" if "DRF" in name else "bare"] for name in views}
+    before = redis.script_calls()
+    assert not any(passes(views["throttlekit, decorator"]) for _ in range(10_000))
+    flood = redis.script_calls() - before
+    peer, ours = added["django-ratelimit"], added["throttlekit, decorator"]
+    rows = [
+        (f"Allowed: {way}", added[f"throttlekit, {way}"], "django-ratelimit", peer, 0.4)
+        for way in ("decorator", "middleware", "DRF")
+    ]
+    rows += [
+        (
+            "Allowed: three limits",
+            added["throttlekit, three limits"],
+            "three django-ratelimit",
+            added["django-ratelimit, three"],
+            0.2,
+        ),
+        (
+            "Denied again and again",
+            took["denied"],
+            "django-ratelimit's denial",
+            took["their denial"],
+            0.25,
+        ),
+        ("Async view", took["async"] - took["bare async"], "our sync view", ours, 2),
+        ("No policy matches", took["unmatched"] - took["bare"], "django-ratelimit", peer, 0.03),
+    ]
+    single = {name: value for name, value in added.items() if "three" not in name}
+    return rows, flood, {**single, "PING on a plain socket": took["PING"]}
+
+
+def beside_peer(name, view, target, path="/ok/"):
+    took = race(
+        {
+            "ours": timed(view, lambda ip: request(ip, path)),
+            "theirs": timed(theirs([RATE])),
+            "bare": timed(bare),
+        }
+    )
+    return (
+        name,
+        took["ours"] - took["bare"],
+        "django-ratelimit",
+        took["theirs"] - took["bare"],
+        target,
+    )
+
+
+def main(redis):
+    from django.conf import settings
+    from django.test import override_settings
+
+    from django_throttlekit import ratelimit, runtime
+    from django_throttlekit.middleware import RateLimitMiddleware
+
+    with configured(redis, POLICIES=POLICIES):
+        rows, flood, added = on_redis(redis)
+    with configured(redis, POLICIES={"login": {"rate": RATE, "views": ["signin"]}}):
+        rows.append(
+            beside_peer(
+                "No policy matches, some name views", RateLimitMiddleware(bare), 0.15, "/items/7/"
+            )
+        )
+    caches = {**settings.CACHES, "none": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+    with override_settings(CACHES=caches), configured(redis, CACHE="none"):
+        view = ratelimit(RATE)(bare)
+        assert runtime.current().stores.primary.store.name == "embedded"
+        check_limits("embedded", lambda: passes(view), LIMIT)
+        assert all(passes(view, address(n % 100)) for n in range(100 * 100))
+        rows.append(beside_peer("Embedded store, from 100 hits a subject", view, 0.5))
+
+    table(
+        ["Case", "Ours, µs", "Compared with", "µs", "Ratio", "Target"],
+        *(
+            [name, ours, peer, other, *against(ours / other, target)]
+            for name, ours, peer, other, target in rows
+        ),
+    )
+    table(
+        ["Peer, allowed", "µs"],
+        *(
+            item
+            for item in added.items()
+            if "throttlekit" not in item[0] and item[0] != "django-ratelimit"
+        ),
+    )
+    print(f"A flood of 10,000 denied requests made {flood} Redis calls. The target is under 100.")
+    chart.bars("overhead.svg", "Microseconds added to an allowed request, on Redis", added)
+
+
+if __name__ == "__main__":
+    with project() as server:
+        main(server)
