@@ -1,6 +1,7 @@
 """The one way to a decision. Every entry point comes through `decide` or `adecide`."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ def decide(live: Runtime, visit: Visit, uses: Sequence[Use], op: int = HIT) -> R
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, live.stores.run(op, plan.charges), denials)
-    if op & HIT and _record(plan, refusal, denials):
+    if (denials or metrics.SDK in sys.modules) and op & HIT and _record(plan, refusal, denials):
         _tell(plan, denials)
     return refusal
 
@@ -77,7 +78,7 @@ async def adecide(
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, await _acharge(plan, op), denials)
-    if op & HIT and _record(plan, refusal, denials):
+    if (denials or metrics.SDK in sys.modules) and op & HIT and _record(plan, refusal, denials):
         await sync_to_async(_tell)(plan, denials)
     return refusal
 
@@ -122,10 +123,11 @@ def _conclude(plan: Plan, result: Result, denials: list[Denied]) -> Refusal | No
         visit.refusal = Refusal(503, decision, [])
         return visit.refusal
 
-    standings: list[Standing] = []
+    standings: tuple[Standing, ...] = ()
     over = special = False
-    for charge, reading in zip(charges, readings, strict=True):
-        standings.append((charge, reading, now))
+    for index, charge in enumerate(charges):
+        reading = readings[index]
+        standings += ((charge, reading, now),)
         over = over or reading.over > 0
         policy = charge.policy
         if policy.refunds or policy.penalty:
@@ -133,10 +135,10 @@ def _conclude(plan: Plan, result: Result, denials: list[Denied]) -> Refusal | No
             if source and reading.receipt and (charge.limit.slots or policy.count_if):
                 _hold(plan, Hold(source, charge._replace(receipt=reading.receipt)))
     earlier = visit.standings
-    visit.charged += tuple(standings)
+    visit.charged += standings
     if special:
-        standings = verdict.shown(standings)
-    visit.standings += tuple(standings)
+        standings = tuple(verdict.shown(standings))
+    visit.standings += standings
 
     if over:
         violated = [standing for standing in standings if standing[1].over]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.types import HIT, REFUND, RESET, Answer, Charge, Reading
+from django_throttlekit.core.types import HIT, REFUND, RESET, Answer, Charge, Reading, maker
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.stores.base import Busy, Store, StoreError
 from django_throttlekit.stores.breaker import Breaker
@@ -23,6 +23,9 @@ class Result(NamedTuple):
     unavailable: Charge | None = None  # one that fails closed, with its store down
 
 
+_result = maker(Result)
+
+
 class Stores:
     def __init__(self, stores: list[Store], on_error: str, *, testing: bool) -> None:
         self.all = [Breaker(store, probe_inline=testing) for store in stores]
@@ -34,7 +37,9 @@ class Stores:
         self._threads = ThreadPoolExecutor(max(stores[0].width, 4), "throttlekit")
 
     def run(self, op: int, charges: Sequence[Charge]) -> Result:
-        if recalled := self._recall(op, charges):
+        if (self.recent.entries or self.touched is not None) and (
+            recalled := self._recall(op, charges)
+        ):
             return recalled
         asked = time.monotonic()
         try:
@@ -46,7 +51,9 @@ class Stores:
         return self._note(op, charges, answer, asked)
 
     async def arun(self, op: int, charges: Sequence[Charge]) -> Result:
-        if recalled := self._recall(op, charges):
+        if (self.recent.entries or self.touched is not None) and (
+            recalled := self._recall(op, charges)
+        ):
             return recalled
         asked, rest = time.monotonic(), self.run
         try:
@@ -98,7 +105,7 @@ class Stores:
         # A refund can come at any moment, and so can the next step of a manual clock.
         if unspent and not clock.manual and not any(charge.policy.refunds for charge in charges):
             self.recent.note(charges, answer, asked)
-        return Result(now, readings, charges, self.primary)
+        return _result((now, readings, charges, self.primary, None))
 
     def _stand_in(self, op: int, charges: Sequence[Charge]) -> Result:
         local = []

@@ -46,6 +46,6 @@ def in_code() -> list[Policy]:
 
 def in_force(snapshot: Snapshot) -> list[Policy]:
     """Every policy that is switched on, with its stored changes."""
-    declared = [snapshot.policy(Use(policy)) for policy in in_code()]
+    declared = [snapshot.policy(policy) for policy in in_code()]
     found = {repr(policy): policy for policy in [*snapshot.named.values(), *declared] if policy}
     return sorted(found.values(), key=lambda policy: policy.name)

@@ -5,6 +5,7 @@ an opaque string; a list of these for a policy with several keys; or a request, 
 key then reads.
 """
 
+from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
@@ -12,18 +13,21 @@ from asgiref.sync import sync_to_async
 
 from django_throttlekit import engine
 from django_throttlekit.core.decision import Decision
-from django_throttlekit.core.types import HIT, PEEK, Charge
+from django_throttlekit.core.types import HIT, PEEK, Charge, maker
 from django_throttlekit.errors import ConfigError, unknown
 from django_throttlekit.plan import Plan
 from django_throttlekit.policies import registry, subjects
 from django_throttlekit.policies.addresses import NOBODY
 from django_throttlekit.policies.hooks import Hook
+from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.options import whole
 from django_throttlekit.policies.policy import Policy, Use
 from django_throttlekit.runtime import Runtime
 from django_throttlekit.visit import Visit
 
 __all__ = ["ahit", "apeek", "areset", "hit", "peek", "reset"]
+
+_use = maker(Use)
 
 
 def hit(
@@ -44,7 +48,7 @@ def reset(policy: Policy | str, subject: Any = None) -> bool:
     """Forget what the subject has spent, and its penalty. False if the store is down."""
     live = engine.ready()
     visit, use = _prepare(live, policy, subject, 0, None)
-    if (found := live.loader.snapshot.policy(use)) is None:
+    if (found := live.loader.snapshot.policy(use.policy, use.changes)) is None:
         return True
     plan = Plan(live, visit, [use])
     plan.fill()  # now the policy knows the rate that a callable or an override gives this subject
@@ -74,7 +78,7 @@ def _decide(
     live = engine.ready()
     visit, use = _prepare(live, policy, subject, cost, tier)
     engine.decide(live, visit, (use,), op)
-    return _decision(visit, policy)
+    return _unlimited(policy) if visit.decision is None else visit.decision
 
 
 async def _adecide(
@@ -83,13 +87,11 @@ async def _adecide(
     live = await engine.aready()
     visit, use = _prepare(live, policy, subject, cost, tier)
     await engine.adecide(live, visit, (use,), op)
-    return _decision(visit, policy)
+    return _unlimited(policy) if visit.decision is None else visit.decision
 
 
-def _decision(visit: Visit, policy: Policy | str) -> Decision:
-    if visit.decision is None:  # no enforced limit applied
-        return Decision(True, policy=policy if isinstance(policy, str) else policy.name)
-    return visit.decision
+def _unlimited(policy: Policy | str) -> Decision:
+    return Decision(True, policy=policy if isinstance(policy, str) else policy.name)
 
 
 def _prepare(
@@ -106,29 +108,34 @@ def _prepare(
             cost = whole(cost, 0)
         except ValueError as error:
             raise ValueError(f"cost = {cost!r}: {error}") from None
-    found = snapshot.policy(Use(policy))
-    if found and found.concurrency and not (found.rate or found.tiers):
-        raise TypeError(f"The policy {found.name!r} has only concurrency, which applies to views.")
-    if not isinstance(value, str) and hasattr(value, "META"):
-        return Visit(value), Use(policy, True, None, None, cost, tier)
 
-    visit = Visit()
-    visit.client = NOBODY
-    if found is None:
-        return visit, Use(policy)
-    if found.hooks and (
-        isinstance(found.rate, Hook) or (cost is None and isinstance(found.cost, Hook))
+    found, subject = snapshot.policy(policy), None
+    visit = Visit(value if hasattr(value, "META") else None)
+    if found and found.for_views:
+        _check_usable(found, visit.request, cost)
+    if visit.request is None:
+        visit.client = NOBODY
+        subject = _subject(live, visit, found.keys, value) if found else None
+    return visit, _use((policy, True, None, subject, cost, tier))
+
+
+def _check_usable(policy: Policy, request: Any, cost: int | None) -> None:
+    if policy.concurrency and not (policy.rate or policy.tiers):
+        raise TypeError(f"The policy {policy.name!r} has only concurrency, which applies to views.")
+    if request is None and (
+        isinstance(policy.rate, Hook) or (cost is None and isinstance(policy.cost, Hook))
     ):
-        raise TypeError(f"The policy {found.name!r} reads the request. Pass that as the subject.")
-    values = value if isinstance(value, list | tuple) else (value,)
-    parts = []
-    for index, part in enumerate(values):
-        if isinstance(part, IPv4Address | IPv6Address):
-            visit.client = live.addressing.at(part)
-        key = found.keys[min(index, len(found.keys) - 1)]
-        parts.append(key.subject_of(part, live.addressing) or "")
-    if not parts or "" in parts:
-        raise ValueError(f"{value!r} stands for nobody. Pass the request, to count by its address.")
-    return visit, Use(
-        policy, True, None, parts[0] if len(parts) == 1 else subjects.join(parts), cost, tier
-    )
+        raise TypeError(f"The policy {policy.name!r} reads the request. Pass that as the subject.")
+
+
+def _subject(live: Runtime, visit: Visit, keys: Sequence[Key], value: Any) -> str:
+    if not isinstance(value, str):
+        if isinstance(value, list | tuple) and value:
+            return subjects.join(
+                _subject(live, visit, keys[i:] or keys[-1:], v) for i, v in enumerate(value)
+            )
+        if isinstance(value, IPv4Address | IPv6Address):
+            visit.client = live.addressing.at(value)  # for EXEMPT, overrides and the audit
+    if subject := keys[0].subject_of(value, live.addressing):
+        return subject
+    raise ValueError(f"{value!r} stands for nobody. Pass the request, to count by its address.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-_SDK = "opentelemetry.sdk.metrics"
+SDK = "opentelemetry.sdk.metrics"
 _SECONDS = [0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1]
 
 
@@ -28,7 +28,7 @@ def _instruments() -> tuple[Any, Any, Any]:
 
 
 def wanted() -> bool:
-    return _SDK in sys.modules
+    return SDK in sys.modules
 
 
 def decision(policy: str, outcome: str) -> None:
@@ -42,7 +42,7 @@ def store_error(store: str) -> None:
 
 def timer(store: str) -> Callable[[], None] | None:
     """A function to call when the store has answered."""
-    if _SDK not in sys.modules:
+    if SDK not in sys.modules:
         return None
     started = time.perf_counter()
     return lambda: _instruments()[2].record(time.perf_counter() - started, {"store": store})

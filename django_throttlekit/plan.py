@@ -7,7 +7,7 @@ from django.conf import settings
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.calendar import period_ends
-from django_throttlekit.core.types import Algorithm, Charge
+from django_throttlekit.core.types import Algorithm, Charge, make_charge
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Client
@@ -19,7 +19,7 @@ from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.runtime import Runtime
 from django_throttlekit.visit import Visit
 
-_NO_ENDS = (0, 0, 0)
+_CALENDAR, _NO_ENDS = Algorithm.CALENDAR, (0, 0, 0)
 
 
 class Block(NamedTuple):
@@ -45,7 +45,7 @@ class Plan:
         self.client: Client = visit.client or live.addressing.client(request.META)
         self.wanted: list[tuple[Use, Policy]] = []
         for use in () if self.client.exempt else uses:
-            policy = snapshot.policy(use)
+            policy = snapshot.policy(use.policy, use.changes)
             if policy and (
                 not policy.methods or request is None or request.method in policy.methods
             ):
@@ -101,10 +101,12 @@ class Plan:
         self.applied.append((policy, subject, rule))
         for limit in limits:
             ends = _NO_ENDS
-            if limit.algorithm is Algorithm.CALENDAR:
+            if limit.algorithm is _CALENDAR:
                 ends = period_ends(limit.window, settings.TIME_ZONE, clock.now())
             if not limit.slots:
-                self.charges.append(Charge(subject, limit, cost, group, soft, ends, 0, policy))
+                self.charges.append(
+                    make_charge((subject, limit, cost, group, soft, ends, 0, policy))
+                )
             elif self.visit.ends:
                 self.charges.append(Charge(subject, limit, 1, group, soft, ends, 0, policy))
 
@@ -140,21 +142,26 @@ class Plan:
 
     def _block_everywhere(self) -> None:
         """A blocked client is refused also where no enforced policy applies."""
-        if all(policy.dry_run for policy, _, _ in self.applied) and not self.visit.handed:
-            rule = self._override(ANY_POLICY, self.client.subject)
-            if rule and rule.action == BLOCK:
-                self.blocks += (Block(None, self.client.subject, rule),)
+        for policy, _, _ in self.applied:
+            if not policy.dry_run:
+                return
+        rule = None if self.visit.handed else self._override(ANY_POLICY, self.client.subject)
+        if rule and rule.action == BLOCK:
+            self.blocks += (Block(None, self.client.subject, rule),)
 
     def _once_each(self) -> None:
         """Charge a counter once a request. If two uses name it together, the stricter stands."""
-        met = {charge.key: reading.over for charge, reading, _ in self.visit.charged}
-        chosen: dict[str, Charge] = {}
+        met = {(c.subject, c.limit.counter): reading.over for c, reading, _ in self.visit.charged}
+        chosen: dict[tuple[str, str], Charge] = {}
         for charge in self.charges:
-            key = charge.key
+            key = charge.subject, charge.limit.counter
             if key in met and (charge.soft or not met[key]):
                 continue
             other = chosen.setdefault(key, charge)
-            if (charge.soft, charge.limit.capacity) < (other.soft, other.limit.capacity):
+            if other is not charge and (charge.soft, charge.limit.capacity) < (
+                other.soft,
+                other.limit.capacity,
+            ):
                 chosen[key] = charge
         self.charges = list(chosen.values())
 

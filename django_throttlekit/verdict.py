@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from django_throttlekit.core.decision import Decision
+from django_throttlekit.core.decision import Decision, decided
 from django_throttlekit.core.types import NEVER, Algorithm, Reading
 from django_throttlekit.visit import Refusal, Standing
 
@@ -43,22 +43,25 @@ def wait(standing: Standing) -> int:
 def decision(standing: Standing, waiting: int = 0) -> Decision:
     charge, reading, _ = standing
     retry_after = None if waiting >= NEVER else waiting / 1000
-    return Decision(
-        not waiting,
-        charge.limit.capacity,
-        reading.remaining,
-        reading.reset / 1000,
-        retry_after,
-        charge.policy.name,
+    return decided(
+        allowed=not waiting,
+        limit=charge.limit.capacity,
+        remaining=reading.remaining,
+        reset_at=reading.reset / 1000,
+        retry_after=retry_after,
+        policy=charge.policy.name,
     )
 
 
 def tightest(standings: Sequence[Standing]) -> Standing | None:
     """The enforced limit with the least remaining. Slots are reported only if there is no rate."""
-    if len(standings) == 1:
-        return None if standings[0][0].policy.dry_run else standings[0]
-    enforced = [standing for standing in standings if not standing[0].policy.dry_run]
-    return min(enforced, key=lambda s: (s[0].limit.slots, s[1].remaining), default=None)
+    found, least = None, 2 * NEVER
+    for standing in standings:
+        charge, reading, _ = standing
+        remaining = NEVER + reading.remaining if charge.limit.slots else reading.remaining
+        if remaining < least and not charge.policy.dry_run:
+            found, least = standing, remaining
+    return found
 
 
 def refusal(over: Sequence[Standing], earlier: Sequence[Standing] = ()) -> Refusal:

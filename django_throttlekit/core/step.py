@@ -14,6 +14,7 @@ from django_throttlekit.core.types import (
     Algorithm,
     Charge,
     Reading,
+    make_reading,
 )
 
 FORMAT = 1
@@ -57,7 +58,7 @@ def step(
             writes.append(_write(i, new))
             if not over and remaining < charge.cost:
                 ready = _take(new, now, charge, charge.cost)[0]
-        readings.append(Reading(over, max(remaining, 0), reset, ready, receipt))
+        readings.append(make_reading((over, max(remaining, 0), reset, ready, receipt)))
     return readings, writes
 
 

@@ -1,10 +1,14 @@
 """What a store is asked, and what it answers. Times are milliseconds since the epoch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from django_throttlekit.core.calendar import Ends
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
 
 NEVER = 2**53  # later than any time, and still exact in Lua
 
@@ -71,5 +75,12 @@ class Reading(NamedTuple):
     ready: int  # the first moment at which the same charge would pass (again)
     receipt: int  # what a refund needs to find this charge; 0 if none was made
 
+
+def maker(cls: type[Row]) -> Callable[[tuple[Any, ...]], Row]:
+    """Builds a named tuple from all its fields, in a third of its constructor's time."""
+    return partial(tuple.__new__, cls)
+
+
+make_charge, make_reading = maker(Charge), maker(Reading)
 
 Answer = tuple[int, list[Reading]]  # the store's time, and a reading for each charge

@@ -10,7 +10,7 @@ from django_throttlekit import inventory, runtime
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE, MONTH, SECOND, WEEK, in_units
 from django_throttlekit.core.types import Algorithm, Limit
 from django_throttlekit.policies.hooks import Hook
-from django_throttlekit.policies.policy import Policy, Use
+from django_throttlekit.policies.policy import Policy
 
 SOURCES = {
     "settings": gettext_lazy("settings"),
@@ -45,9 +45,7 @@ def listing() -> list[Listed]:
     declared += [(name, "admin", None) for name in snapshot.rows.keys() - {d[0] for d in declared}]
     found = []
     for name, source, base in sorted(declared, key=lambda entry: entry[:2]):
-        policy = (
-            snapshot.policy(Use(base)) if base and source == "code" else snapshot.named.get(name)
-        )
+        policy = snapshot.policy(base) if base and source == "code" else snapshot.named.get(name)
         row, problem = snapshot.rows.get(name), snapshot.problems.get(name)
         stored = row.options if row and not (problem and base) else {}
         given = policy.options if policy else {**(base.options if base else {}), **stored}

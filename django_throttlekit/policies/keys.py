@@ -46,8 +46,8 @@ class Key(NamedTuple):
         """The subject of a request for which this key has `value`."""
         if self.kind == "global":
             return subjects.GLOBAL
-        if self.kind == "post" and isinstance(value, str):
-            return subjects.typed(value)
+        if isinstance(value, str):
+            return subjects.typed(value) if self.kind == "post" else subjects.opaque(value)
         return subjects.of_value(value, addressing)
 
 

@@ -55,7 +55,7 @@ def check(rule: Rule) -> tuple[int, int, int] | str:
 
 class Overrides:
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        self._rules: dict[object, list[Rule]] = {}
+        self.rules: dict[object, list[Rule]] = {}
         host_bits: dict[int, set[int]] = {32: set(), 128: set()}
         self.blocks_everywhere = self.names_users = False
         for rule in rules:
@@ -71,14 +71,11 @@ class Overrides:
                 self.blocks_everywhere |= rule.action == BLOCK and not rule.policy
             self.names_users |= rule.subject.startswith("user:")
             for name in filter(None, [target, rule.alias]):
-                self._rules.setdefault(name, []).append(rule)
+                self.rules.setdefault(name, []).append(rule)
         self._host_bits = {bits: sorted(found) for bits, found in host_bits.items()}
-        for same in self._rules.values():
+        for same in self.rules.values():
             if len(same) > 1:
                 same.sort(key=lambda rule: (not rule.policy, -rule.pk))
-
-    def __bool__(self) -> bool:
-        return bool(self._rules)
 
     def find(
         self, policy: str, subject: str, user: str | None, client: Client, now: int
@@ -99,7 +96,7 @@ class Overrides:
         if subject == "global":
             targets.append(subject)
         for target in targets:
-            for rule in self._rules.get(target, ()):
+            for rule in self.rules.get(target, ()):
                 granted = client.itself or rule.action == BLOCK or not isinstance(target, tuple)
                 if granted and rule.policy in ("", policy) and (rule.expires or now + 1) > now:
                     return rule

@@ -122,12 +122,16 @@ class Policy:
         kinds = {key.kind for key in self.keys}
         self.hooks = hooks_in(tuple(parsed.values()))
         self.varies = isinstance(self.rate, Hook) or bool(self.tiers)
+        self.for_views = bool(self.hooks or self.concurrency)
         self.by_address = kinds == {"ip"}
         self.needs_user = "user" in kinds or bool(self.tiers)
         # Finding the subject may query the database or parse a body, so not on an event loop.
         self.blocks = self.needs_user or "post" in kinds or bool(self.hooks)
         self.refunds = bool(self.count_if or self.concurrency)
-        self.stored: tuple[object, Policy] = (None, self)  # with a stored row's changes; a cache
+        self.stored: tuple[object, Policy | None] = (
+            None,
+            None,
+        )  # with a stored row's changes; a cache
 
     def _conflict(self, option: str, reason: object) -> ConfigError:
         return ConfigError(

@@ -8,7 +8,7 @@ from django_throttlekit.errors import gettext as _
 from django_throttlekit.policies import registry
 from django_throttlekit.policies.options import hooks_in
 from django_throttlekit.policies.overrides import Overrides
-from django_throttlekit.policies.policy import Policy, Use, read_options
+from django_throttlekit.policies.policy import Changes, Policy, Use, read_options
 from django_throttlekit.policies.routing import Router
 
 
@@ -51,7 +51,7 @@ class Snapshot:
         """`check` refuses what the store cannot hold. `rows` is None until they are read."""
         self.complete = rows is not None
         self.rows = {row.name: row for row in rows or ()}
-        self.overrides = overrides or None
+        self.overrides = overrides if overrides and overrides.rules else None
         self.problems: dict[str, ConfigError] = {}
         self._check = check
         self.named: dict[str, Policy | None] = dict(configured)  # None if switched off
@@ -62,16 +62,15 @@ class Snapshot:
                 self.named[name] = policy
         self.router = Router((policy, Use(name)) for name, policy in self.named.items() if policy)
 
-    def policy(self, use: Use) -> Policy | None:
-        """The policy in force for a use, or None if it is switched off or unknown."""
-        policy = use.policy
+    def policy(self, policy: Policy | str, changes: Changes | None = None) -> Policy | None:
+        """The policy in force for a declared one or a name. None if switched off or unknown."""
         if isinstance(policy, str):
             found = self.named.get(policy)
             if found is None and policy not in self.named:
                 log_seldom(
                     ("unknown", policy), "No policy is named %r, so it limits nothing.", policy
                 )
-            if found and (changes := use.changes):
+            if found and changes:
                 if not changes.applied or changes.applied[0] is not found:
                     changes.applied = (
                         found,

@@ -25,12 +25,15 @@ from django_throttlekit.policies.addresses import Addressing
 GLOBAL = "global"
 MAX_LENGTH = 180
 _MAX_FOLDED = 10_000  # NFKC is slow on long crafted text, and no name is this long
+# Unkeyed, so that rotating SECRET_KEY does not wipe a monthly quota.
+_BLAKE = hashlib.blake2b(digest_size=16, person=b"throttlekit")
 
 
 def _digest(value: str | bytes) -> str:
-    # Unkeyed, so that rotating SECRET_KEY does not wipe a monthly quota.
-    data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
-    return hashlib.blake2b(data, digest_size=16, person=b"throttlekit").hexdigest()
+    data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
+    digest = _BLAKE.copy()
+    digest.update(data)
+    return digest.hexdigest()
 
 
 def opaque(value: str | bytes | None) -> str | None:

@@ -157,7 +157,7 @@ class Replay:
         for uses in groups:
             chosen = {}
             for use in uses:
-                policy = self._snapshot.policy(use)
+                policy = self._snapshot.policy(use.policy, use.changes)
                 if (
                     policy
                     and policy not in met

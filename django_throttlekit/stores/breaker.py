@@ -38,7 +38,7 @@ class Breaker:
         if self.error:
             self._probe_if_due()
         try:
-            self._turns.get(timeout=PATIENCE)
+            self._turns.get(True, PATIENCE)
         except Empty:
             raise Busy from None
         try:

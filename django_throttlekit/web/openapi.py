@@ -38,7 +38,7 @@ def _is_limited(view: Any, path: str, method: str) -> bool:
             *inventory.uses_at(route.view, method),
         ]
     for use in uses:
-        policy = snapshot.policy(use)
+        policy = snapshot.policy(use.policy, use.changes)
         if policy is None:
             if use.policy not in snapshot.named:  # it may be in the admin
                 return True

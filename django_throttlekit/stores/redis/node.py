@@ -7,7 +7,7 @@ and any loop.
 """
 
 import asyncio
-import selectors
+import select
 import socket
 import ssl
 from collections.abc import Callable
@@ -16,7 +16,6 @@ from typing import Any
 from django_throttlekit.stores.base import StoreError
 from django_throttlekit.stores.errands import Errands, T
 
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError)
 
 
@@ -24,8 +23,21 @@ class Refused(StoreError):
     """The server answered with an error."""
 
 
-def command(*words: bytes) -> bytes:
-    return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words])
+class NoScript(Refused):
+    """It has lost its scripts, and so ran nothing."""
+
+
+def words(*parts: bytes) -> bytes:
+    return b"".join(b"$%d\r\n%b\r\n" % (len(part), part) for part in parts)
+
+
+def _waiter(sock: socket.socket) -> Callable[[float], object]:
+    """A function that waits up to so many milliseconds, and is true if there is data to read."""
+    if not hasattr(select, "poll"):  # Windows
+        return lambda ms: select.select([sock], [], [], ms / 1000)[0]
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return poller.poll
 
 
 class Link:
@@ -36,30 +48,25 @@ class Link:
         self._timeout, self._received = timeout, b""
         self._socket: socket.socket = connection._sock
         self._socket.setblocking(False)
-        self._selector = _Selector()
-        self._selector.register(self._socket, selectors.EVENT_READ)
+        self.readable = _waiter(self._socket)
 
     def is_open(self) -> bool:
         """Asked before sending: afterwards, a closed socket cannot say whether the script ran."""
         try:
-            if self._selector.select(0):
-                self._socket.recv(1)
-                return False
-        except _NOT_YET:  # a TLS record with no data in it
-            pass
-        except OSError:
-            return False
-        return True
+            self._socket.recv(1)
+        except OSError as error:
+            return isinstance(error, _NOT_YET)  # a TLS record with no data in it
+        return False
 
     def call(self, packed: bytes) -> bytes:
-        self._send(packed)
-        while self._selector.select(self._timeout):
+        self._socket.sendall(packed)  # nothing else is in flight, so it fits the socket's buffer
+        while self.readable(self._timeout * 1000):
             if (reply := self._receive()) is not None:
                 return reply
         raise TimeoutError(f"no answer in {self._timeout} s")
 
     async def acall(self, packed: bytes) -> bytes:
-        self._send(packed)
+        self._socket.sendall(packed)
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         deadline = loop.time() + self._timeout
         while True:
@@ -81,11 +88,6 @@ class Link:
         # Not the library's disconnect, whose shutdown would reach a parent's copy after a fork.
         self._socket.close()
 
-    def _send(self, packed: bytes) -> None:
-        # Nothing else is in flight, so a command fits the socket's buffer.
-        self._received = b""
-        self._socket.sendall(packed)
-
     def _receive(self) -> bytes | None:
         try:
             chunk = self._socket.recv(16384)
@@ -93,15 +95,15 @@ class Link:
             return None
         if not chunk:
             raise ConnectionError("the server closed the connection")
-        data = self._received = self._received + chunk
+        data, self._received = self._received + chunk, b""
         line, ended, rest = data.partition(b"\r\n")
-        if not ended:
+        if not ended or (line[0] == 36 and len(rest) < int(line[1:]) + 2):  # 36 is $
+            self._received = data
             return None
-        if line[0] == 36:  # $
-            return rest[:-2] if len(rest) == int(line[1:]) + 2 else None
         if line[0] == 45:  # -
-            raise Refused(line[1:].decode(errors="replace"))
-        return line[1:]
+            kind = NoScript if line.startswith(b"-NOSCRIPT") else Refused
+            raise kind(line[1:].decode(errors="replace"))
+        return rest[:-2]
 
 
 def _wake(future: asyncio.Future[None]) -> None:
@@ -113,6 +115,7 @@ class Node:
     def __init__(self, build: Callable[[], Any], timeout: float) -> None:
         self.build, self._timeout = build, timeout
         self._idle: list[Link] = []
+        self.keep = self._idle.append
 
     def idle(self) -> Link | None:
         while True:
@@ -120,7 +123,7 @@ class Node:
                 link = self._idle.pop()
             except IndexError:
                 return None
-            if link.is_open():
+            if not link.readable(0) or link.is_open():
                 return link
             link.close()
 
@@ -131,9 +134,6 @@ class Node:
             return Link(connection, self._timeout)
 
         return within(self._timeout, opened)
-
-    def keep(self, link: Link) -> None:
-        self._idle.append(link)
 
     def close(self) -> None:
         while link := self.idle():

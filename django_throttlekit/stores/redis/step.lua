@@ -4,347 +4,323 @@
 -- ARGV[1]  packed: the op, a manual time or -1, the least time to live, then the charges
 -- reply    packed: the time, then a reading for each charge
 --
--- A charge `c` carries its counter's state: `c.data` is the value's first CHUNK bytes, or nil.
--- `take` and `give` return the new state as `expires, body`; an empty body deletes it.
+-- Redis builds every function and table anew on each call, and that is most of a call's cost. So
+-- the charge in hand lives in plain variables, and an algorithm is built only when it is needed.
+-- Each is one function: `give` if there is a receipt, else `take`. It returns a new state as
+-- `expires, body`, and an empty body deletes the counter.
 
-local call, pack, unpack, sub = redis.call, struct.pack, struct.unpack, string.sub
-local floor, max, min = math.floor, math.max, math.min
-
-local FORMAT, BODY, CHUNK, NEVER, WRAP = 1, 10, 1024, 2 ^ 53, 2 ^ 32
-local LOG, COUNTER, FIXED, ANCHORED, BUCKET, PENALTY = 1, 2, 3, 4, 5, 7
-local REFUND, RESET = 4, 5
+local pack, unpack = struct.pack, struct.unpack
 
 local args = ARGV[1]
-local op, now, least_ttl, cursor = unpack('<Bi8i4', args)
-if op == RESET then
-  for i = 1, #KEYS do call('DEL', KEYS[i]) end
+local op, now, least_ttl = unpack('<Bdd', args)
+if op == 5 then -- RESET
+  for i = 1, #KEYS do redis.call('DEL', KEYS[i]) end
   return pack('<i8', 0)
 end
 if now < 0 then
-  local time = call('TIME')
-  now = time[1] * 1000 + floor(time[2] / 1000)
+  local time = redis.call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
-local function ceil(a, b) return floor((a + b - 1) / b) end
+-- The charge in hand, and its counter. `data` is the value's first 1,024 bytes, or nil if it is
+-- empty. Its body starts at byte 10, after the format and `expires`.
+local key, data, expires, algorithm, buckets, quota, window, capacity, ends
 
--- Lua builds every function anew on each call, so each algorithm's are built only when needed.
-
-local function window()
-  local function window_end(c)
-    if c.algorithm == FIXED then return now - now % c.window + c.window end
-    if c.algorithm == ANCHORED then return now + c.window end
-    for i = 0, 2 do
-      local finish = unpack('<i8', args, c.ends + 8 * i)
-      if finish > now then return finish end
-    end
-    return now + 86400000
-  end
-
-  local function take(c, cost)
-    local used = c.data and unpack('<I8', c.data, BODY) or 0
-    local finish = c.data and c.expires or window_end(c)
-    local left = c.capacity - used
-    if cost > left then return finish, left, finish end
-    return now, left - cost, finish, finish, pack('<I8', used + cost)
-  end
-
-  local function give(c)
-    if c.expires ~= c.receipt then return end
-    local used = unpack('<I8', c.data, BODY) - c.cost
-    return c.expires, used > 0 and pack('<I8', used) or ''
-  end
-
-  return take, give
-end
-
-local function bucket()
-  local function debt_of(c)
-    local last, debt = now, 0
-    if c.data then last, debt = unpack('<I8I8', c.data, BODY) end
-    assert(last < NEVER and debt < NEVER)
-    local at, refill = max(now, last), max(c.quota, 1)
-    return at, max(0, debt - (at - last) * refill), refill
-  end
-
-  local function take(c, cost)
-    local at, debt, refill = debt_of(c)
-    local short = debt - (c.capacity - cost) * c.window
-    if short <= 0 then debt = debt + cost * c.window end
-    local remaining, full = c.capacity - ceil(debt, c.window), at + ceil(debt, refill)
-    if short > 0 then return at + ceil(short, refill), remaining, min(full, c.expires) end
-    return now, remaining, full, full, pack('<I8I8', at, debt)
-  end
-
-  local function give(c)
-    local at, debt, refill = debt_of(c)
-    debt = debt - min(c.cost * c.window, max(0, c.receipt - at) * refill)
-    if debt <= 0 then return 0, '' end
-    return at + ceil(debt, refill), pack('<I8I8', at, debt)
-  end
-
-  return take, give
-end
-
-local function counter()
-  local function slices(c)
-    local length, counts = c.window / c.buckets, {}
-    for index = 0, c.buckets do counts[index] = 0 end
-    if not c.data then return now, length, counts end
-    local last, old_buckets = unpack('<I8', c.data, BODY), (#c.data - BODY + 1) / 8 - 2
-    assert(last < NEVER and old_buckets >= 1 and old_buckets % 1 == 0)
-    local at, old_length = max(now, last), floor(c.window / old_buckets)
-    local leaving = floor(at / length) - c.buckets
-    for age = 0, old_buckets do
-      local count = unpack('<I8', c.data, #c.data - 7 - 8 * age)
-      if count > 0 then
-        local latest = min(last, (floor(last / old_length) - age + 1) * old_length - 1)
-        local index = floor(latest / length) - leaving
-        if index >= 0 then counts[index] = counts[index] + count end
-      end
-    end
-    return at, length, counts
-  end
-
-  local function state(at, length, counts)
-    for index = #counts, 0, -1 do
-      if counts[index] > 0 then
-        local body = pack('<' .. string.rep('I8', #counts + 2), at, _G.unpack(counts, 0))
-        return (floor(at / length) + index + 1) * length, body
-      end
-    end
-    return 0, ''
-  end
-
-  local function take(c, cost)
-    local at, length, counts = slices(c)
-    local slice_end, room = at - at % length + length, c.capacity
-    for index = 1, c.buckets do room = room - counts[index] end
-    local left = room - ceil(counts[0] * (slice_end - at), length)
-    if cost > left then
-      local index = 0
-      room = room - cost
-      while room < 0 do
-        index = index + 1
-        room = room + counts[index]
-      end
-      local ready = slice_end + index * length - floor(room * length / counts[index])
-      return ready, left, (state(at, length, counts))
-    end
-    counts[c.buckets] = counts[c.buckets] + cost
-    local expires, body = state(at, length, counts)
-    return now, left - cost, max(now, expires), expires, body
-  end
-
-  local function give(c)
-    local at, length, counts = slices(c)
-    local index = floor(c.receipt / length) - floor(at / length) - 1
-    if not counts[index] then return end
-    counts[index] = max(0, counts[index] - c.cost)
-    return state(at, length, counts)
-  end
-
-  return take, give
-end
-
--- A long log is never read or written whole. Its head adds `first` and `size` to Python's: the
--- entries before `first` have left, and are dropped once they outnumber the rest.
-local function log()
-  local HEAD, ENTRIES, NARROW, WIDE = '<BI8I4I4', BODY + 16, 4, 16
-  local key, data, expires, width, total, first, size
-
-  local function raw(start, stop)
-    local from, to = ENTRIES + start * width, ENTRIES + stop * width
-    if to <= #data or from >= to then return sub(data, from + 1, to) end
-    return call('GETRANGE', key, from, to - 1)
-  end
-
-  -- When a hit leaves, and the total before it.
-  local function entry(index)
-    if index == size then return NEVER, total end
-    if width == WIDE then return unpack('<I8I8', raw(index, index + 1)) end
-    return expires - (expires - unpack('<I4', raw(index, index + 1))) % WRAP, total - size + index
-  end
-
-  -- The first entry that leaves after `moment` or has `sum` before it. Answers lie near the
-  -- front, so the search gallops from there.
-  local function search(moment, sum)
-    local low, high, stride = first, size, 1
-    local found_leaves, found_before = NEVER, total
-    while low < high do
-      local index = min(low + stride - 1, floor((low + high) / 2))
-      local leaves, before = entry(index)
-      if leaves > moment or before >= sum then
-        high, found_leaves, found_before = index, leaves, before
+local function build()
+  if algorithm == 3 or algorithm == 4 or algorithm == 6 then
+    -- Fixed, anchored and calendar windows.
+    return function(cost, receipt)
+      local used, finish = 0, expires
+      if data then
+        used = unpack('<I8', data, 10)
+      elseif algorithm == 3 then
+        finish = now - now % window + window
+      elseif algorithm == 4 then
+        finish = now + window
       else
-        low, stride = index + 1, stride * 4
+        local a, b, c = unpack('<ddd', args, ends)
+        finish = a > now and a or b > now and b or c > now and c or now + 86400000
+      end
+      if receipt then
+        if finish ~= receipt then return end
+        return finish, used > cost and pack('<I8', used - cost) or ''
+      end
+      local left = capacity - used
+      if cost > left then return finish, left, finish end
+      return now, left - cost, finish, finish, pack('<I8', used + cost)
+    end
+  end
+
+  local floor, max, min, NEVER = math.floor, math.max, math.min, 2 ^ 53
+
+  if algorithm == 5 then
+    -- The token bucket.
+    return function(cost, receipt)
+      local last, debt = now, 0
+      if data then last, debt = unpack('<I8I8', data, 10) end
+      assert(last < NEVER and debt < NEVER)
+      local at, refill = max(now, last), max(quota, 1)
+      debt = max(0, debt - (at - last) * refill)
+      if receipt then
+        debt = debt - min(cost * window, max(0, receipt - at) * refill)
+        if debt <= 0 then return 0, '' end
+        return at + floor((debt + refill - 1) / refill), pack('<I8I8', at, debt)
+      end
+      local short = debt - (capacity - cost) * window
+      if short <= 0 then debt = debt + cost * window end
+      local remaining = capacity - floor((debt + window - 1) / window)
+      local full = at + floor((debt + refill - 1) / refill)
+      if short > 0 then
+        return at + floor((short + refill - 1) / refill), remaining, min(full, expires)
+      end
+      return now, remaining, full, full, pack('<I8I8', at, debt)
+    end
+  end
+
+  if algorithm == 2 then
+    -- The sliding counter. `counts[1]` is the slice that is leaving.
+    local function state(at, length, counts)
+      for index = #counts, 1, -1 do
+        if counts[index] > 0 then
+          local body = pack('<I8' .. string.rep('I8', #counts), at, _G.unpack(counts))
+          return (floor(at / length) + index) * length, body
+        end
+      end
+      return 0, ''
+    end
+
+    return function(cost, receipt)
+      local at, length, counts, room = now, window / buckets, { 0, 0 }, capacity
+      for index = 3, buckets + 1 do counts[index] = 0 end
+      if data then
+        local last, old_buckets = unpack('<I8', data, 10), (#data - 9) / 8 - 2
+        assert(last < NEVER and old_buckets >= 1 and old_buckets % 1 == 0)
+        at = max(now, last)
+        local old_length, gone = floor(window / old_buckets), floor(at / length) - buckets - 1
+        for age = 0, old_buckets do
+          local count = unpack('<I8', data, #data - 7 - 8 * age)
+          if count > 0 then
+            local latest = min(last, (floor(last / old_length) - age + 1) * old_length - 1)
+            local index = floor(latest / length) - gone
+            if index >= 1 then counts[index] = counts[index] + count end
+            if index > 1 then room = room - count end
+          end
+        end
+      end
+      if receipt then
+        local index = floor(receipt / length) - floor(at / length)
+        if not counts[index] then return end
+        counts[index] = max(0, counts[index] - cost)
+        return state(at, length, counts)
+      end
+      local slice_end = at - at % length + length
+      local left = room - floor((counts[1] * (slice_end - at) + length - 1) / length)
+      if cost > left then
+        local index = 1
+        room = room - cost
+        while room < 0 do
+          index = index + 1
+          room = room + counts[index]
+        end
+        local ready = slice_end + (index - 1) * length - floor(room * length / counts[index])
+        return ready, left, (state(at, length, counts))
+      end
+      counts[#counts] = counts[#counts] + cost
+      local finish, body = state(at, length, counts)
+      return now, left - cost, max(now, finish), finish, body
+    end
+  end
+
+  -- The exact log. A long one is never read or written whole, so its head adds `first` and `size`
+  -- to Python's: entries before `first` have left, and are dropped once they outnumber the rest.
+  return function(cost, receipt)
+    local HEAD, ENTRIES, NARROW, WIDE, WRAP = '<BI8I4I4', 26, 4, 16, 2 ^ 32
+    local held, width, total, first, size = data or '', NARROW, 0, 0, 0
+    local short, newest = #held < 1024, max(now + window, expires)
+    if data then
+      width, total, first, size = unpack(HEAD, held, 10)
+      local length = short and #held or redis.call('STRLEN', key)
+      assert(
+        (width == NARROW or width == WIDE)
+          and total < NEVER and first <= size and length >= ENTRIES + size * width
+      )
+    end
+    local narrow = width == NARROW and cost <= 1 and window < WRAP
+
+    -- Nearly every call adds one hit to a short log with room. That needs none of what follows.
+    if short and narrow and cost == 1 and not receipt then
+      local oldest = newest
+      while first < size do
+        local leaves = expires - (expires - unpack('<I4', held, ENTRIES + first * 4 + 1)) % WRAP
+        if leaves > now then oldest = leaves break end
+        first = first + 1
+      end
+      local live = size - first + 1
+      if live <= capacity then
+        local kept = string.sub(held, ENTRIES + first * 4 + 1, ENTRIES + size * 4)
+        local body = pack('<BI8I4I4c0I4', NARROW, total + 1, 0, live, kept, newest % WRAP)
+        return now, capacity - live, oldest, newest, body
       end
     end
-    return low, found_leaves, found_before
-  end
 
-  local function open(c)
-    key, data, expires = c.key, c.data or '', c.expires
-    width, total, first, size = NARROW, 0, 0, 0
-    if c.data then
-      width, total, first, size = unpack(HEAD, data, BODY)
-      local length = #data < CHUNK and #data or call('STRLEN', key)
-      assert(width == NARROW or width == WIDE)
-      assert(total < NEVER and first <= size and length >= ENTRIES + size * width)
+    local function raw(start, stop)
+      local from, to = ENTRIES + start * width, ENTRIES + stop * width
+      if to <= #held or from >= to then return string.sub(held, from + 1, to) end
+      return redis.call('GETRANGE', key, from, to - 1)
     end
-    local leaves, gone
-    first, leaves, gone = search(now, NEVER)
-    return leaves, gone
-  end
 
-  local function wide(start, less)
-    if size - start > 8 then data = call('GET', key) end
-    local entries = {}
-    for index = start, size - 1 do
-      local leaves, before = entry(index)
-      entries[#entries + 1] = pack('<I8I8', leaves, before - less)
+    -- When a hit leaves, and the total before it.
+    local function entry(index)
+      if width == WIDE then return unpack('<I8I8', raw(index, index + 1)) end
+      return expires - (expires - unpack('<I4', raw(index, index + 1))) % WRAP, total - size + index
     end
-    return table.concat(entries)
-  end
 
-  -- The live entries up to `cut`, then `tail`: a whole body, or a head and a patch to write.
-  local function splice(cut, tail)
-    local new_size = cut + #tail / width
-    if #data < CHUNK or first >= cut - first then
-      return pack(HEAD, width, total, 0, new_size - first) .. raw(first, cut) .. tail
+    -- The first entry that leaves after `moment`, or has `sum` before it. Answers lie near the
+    -- front, so the search gallops from there.
+    local function search(moment, sum)
+      local low, high, stride, found_leaves, found_before = first, size, 1, NEVER, total
+      while low < high do
+        local index = min(low + stride - 1, floor((low + high) / 2))
+        local leaves, before = entry(index)
+        if leaves > moment or before >= sum then
+          high, found_leaves, found_before = index, leaves, before
+        else
+          low, stride = index + 1, stride * 4
+        end
+      end
+      return low, found_leaves, found_before
     end
-    return pack(HEAD, width, total, first, new_size), ENTRIES + cut * width, tail
-  end
 
-  local function take(c, cost)
-    local oldest, gone = open(c)
-    local left, leaves = c.capacity - (total - gone), max(now + c.window, expires)
-    local reset = first < size and oldest or cost > 0 and leaves or now
+    local function wide(start, less)
+      if size - start > 8 then held = redis.call('GET', key) end
+      local entries = {}
+      for index = start, size - 1 do
+        local leaves, before = entry(index)
+        entries[#entries + 1] = pack('<I8I8', leaves, before - less)
+      end
+      return table.concat(entries)
+    end
+
+    -- The live entries up to `cut`, then `tail`: a whole body, or a head and a patch to write.
+    local function splice(cut, tail)
+      local new_size = cut + #tail / width
+      if short or first >= cut - first then
+        return pack(HEAD, width, total, 0, new_size - first) .. raw(first, cut) .. tail
+      end
+      return pack(HEAD, width, total, first, new_size), ENTRIES + cut * width, tail
+    end
+
+    local oldest, gone
+    first, oldest, gone = search(now, NEVER)
+
+    if receipt then
+      local after, _, later_total = search(receipt, NEVER)
+      for index = after - 1, first, -1 do
+        local leaves, before = entry(index)
+        if leaves ~= receipt then return end
+        if later_total - before == cost then
+          if size - first == 1 then return 0, '' end
+          local later = width == NARROW and raw(index + 1, size) or wide(index + 1, cost)
+          total = total - cost
+          return expires, splice(index, later)
+        end
+        later_total = before
+      end
+      return
+    end
+
+    local left = capacity - (total - gone)
+    local reset = first < size and oldest or cost > 0 and newest or now
     if cost > left then return entry(search(NEVER, gone + cost - left) - 1), left, reset end
+    if cost == 0 then return now, left, reset end
     local cut, tail = size
-    if width == NARROW and cost <= 1 and c.window < WRAP then
-      tail = pack('<I4', leaves % WRAP)
+    if narrow then
+      tail = pack('<I4', newest % WRAP)
     elseif width == WIDE and total < 2 ^ 52 then
-      tail = pack('<I8I8', leaves, total)
+      tail = pack('<I8I8', newest, total)
     else
-      cut, tail = first, wide(first, gone) .. pack('<I8I8', leaves, total - gone)
+      cut, tail = first, wide(first, gone) .. pack('<I8I8', newest, total - gone)
       width, total = WIDE, total - gone
     end
     total = total + cost
-    return now, left - cost, reset, leaves, splice(cut, tail)
-  end
-
-  local function give(c)
-    open(c)
-    local after, _, later_total = search(c.receipt, NEVER)
-    for index = after - 1, first, -1 do
-      local leaves, before = entry(index)
-      if leaves ~= c.receipt then return end
-      if later_total - before == c.cost then
-        if size - first == 1 then return 0, '' end
-        local later = width == NARROW and raw(index + 1, size) or wide(index + 1, c.cost)
-        total = total - c.cost
-        return expires, splice(index, later)
-      end
-      later_total = before
-    end
-  end
-
-  return take, give
-end
-
-local built, built_take, built_give
-local function algorithm(c)
-  local a = c.algorithm
-  local build = a == LOG and log or a == BUCKET and bucket or a == COUNTER and counter or window
-  if build ~= built then built, built_take, built_give = build, build() end
-  return built_take, built_give
-end
-
-local function read(c)
-  local data = redis.pcall('GETRANGE', c.key, '0', '1023')
-  c.data, c.expires = nil, 0
-  if type(data) == 'string' and #data >= BODY then
-    local format, expires = unpack('<BI8', data)
-    if format == FORMAT and now < expires and expires < NEVER then
-      c.data, c.expires = data, expires
-    end
+    return now, left - cost, reset, newest, splice(cut, tail)
   end
 end
 
-local function write(c, expires, body, offset, patch)
-  if body == '' then return call('DEL', c.key) end
-  local ttl = string.format('%d', max(expires - now, least_ttl))
-  local value = pack('<BI8', FORMAT, expires) .. body
-  if not offset then return call('SET', c.key, value, 'PX', ttl) end
-  call('SETRANGE', c.key, offset, patch)
-  call('SETRANGE', c.key, '0', value)
-  call('PEXPIRE', c.key, ttl)
-end
+-- Take up the i-th charge, and try it: at its own cost, or at `instead`.
+local built, run, held_back
+local function try(i, instead)
+  local soft, group, cost, receipt, format
+  algorithm, soft, group, buckets, quota, window, capacity, cost, receipt, ends =
+    unpack('<BBHBddddd', args, 18 + (i - 1) * 69)
+  key = KEYS[i]
+  data = redis.pcall('GETRANGE', key, '0', '1023') -- of the wrong type, it is an empty table
+  if #data >= 10 then format, expires = unpack('<BI8', data) end
+  if format ~= 1 or expires <= now or expires >= 2 ^ 53 then data, expires = nil, 0 end
 
-local function take(c, cost)
-  local hopeless = cost > c.capacity or c.capacity == 0
+  if algorithm == 7 then -- a penalty
+    if data then return soft, group, cost, expires, 0, expires end
+    if not (held_back and held_back[group]) then return soft, group, cost, now, 0, now end
+    return soft, group, cost, now + window, 0, now + window, now + window, '\0'
+  end
+
+  if algorithm ~= built then built, run = algorithm, build() end
+  if op == 4 then -- REFUND
+    local sound, finish, body, offset, patch = pcall(run, cost, receipt)
+    return soft, group, cost, now, 0, now, finish, data and sound and body, offset, patch
+  end
+
+  cost = instead or cost
+  local hopeless = cost > capacity or capacity == 0
   if hopeless then cost = 0 end
-  local run = algorithm(c)
-  local sound, ready, remaining, reset, expires, body, offset, patch = pcall(run, c, cost)
+  local sound, ready, remaining, reset, finish, body, offset, patch = pcall(run, cost)
   if not sound then
-    c.data, c.expires = nil, 0
-    ready, remaining, reset, expires, body, offset, patch = run(c, cost)
+    data, expires = nil, 0
+    ready, remaining, reset, finish, body, offset, patch = run(cost)
   end
   if hopeless then
-    ready = NEVER
-  elseif not body then
-    ready = min(ready, c.expires)
+    ready = 2 ^ 53
+  elseif ready > now and ready > expires then
+    ready = expires
   end
-  if cost == 0 then return ready, remaining, reset end
-  return ready, remaining, reset, expires, body, offset, patch
+  return soft, group, cost, ready, remaining, reset, finish, cost > 0 and body, offset, patch
 end
 
-local function penalty(c, over)
-  if c.data then return c.expires, 0, c.expires end
-  if over then return now + c.window, 0, now + c.window, now + c.window, '\0' end
-  return now, 0, now
-end
-
-local charges, held_back, refused, writing = {}, {}, op >= 2, op % 2 == 1
-for i = 1, #KEYS do
-  local a, soft, group, buckets, quota, length, capacity, cost, receipt, ends =
-    unpack('<BBHBddddd', args, cursor)
-  cursor = ends + 24
-  local c = {
-    key = KEYS[i], algorithm = a, group = group, buckets = buckets, quota = quota, window = length,
-    capacity = capacity, cost = cost, receipt = receipt, ends = ends, data = false, expires = 0,
-  }
-  read(c)
-  if op == REFUND then
-    local _, give = algorithm(c)
-    local sound, expires, body, offset, patch = pcall(give, c)
-    if c.data and sound and body then write(c, expires, body, offset, patch) end
-  else
-    c.tried = a == PENALTY and { penalty(c, held_back[group]) } or { take(c, cost) }
-    charges[i] = c
-    if c.tried[1] > now then held_back[group], refused = true, refused or soft == 0 end
+-- Each charge is tried on the way down. On the way back up, all is known, and it is made or not.
+local refused = op == 2 or op == 3 -- LOOK or REFUSE
+local function settle(i)
+  local soft, group, cost, ready, remaining, reset, finish, body, offset, patch = try(i)
+  local over, receipt, later, _ = ready > now, 0, ''
+  if over then
+    held_back = held_back or {}
+    held_back[group], refused = true, refused or soft == 0
   end
-end
+  if i < #KEYS then later = settle(i + 1) end
 
-local reply = pack('<i8', now)
-for i = 1, #charges do
-  local c = charges[i]
-  local ready, remaining, reset, expires, body, offset, patch = _G.unpack(c.tried, 1, 7)
-  local over, receipt = ready > now, 0
   if body and not over then
-    if refused or held_back[c.group] then
-      ready, remaining, reset, expires, body = take(c, 0)
+    if refused or (held_back and held_back[group]) then
+      _, _, _, ready, remaining, reset, finish, body = try(i, 0)
     else
-      receipt = expires
+      receipt = finish
     end
   end
-  if body and writing then
-    write(c, expires, body, offset, patch)
-    if not over and remaining < c.cost then
-      read(c)
-      ready = take(c, c.cost)
+  if body == '' then
+    redis.call('DEL', KEYS[i])
+  elseif body and op ~= 0 and op ~= 2 then -- not PEEK or LOOK
+    local ttl = string.format('%d', finish - now > least_ttl and finish - now or least_ttl)
+    local value = pack('<BI8c0', 1, finish, body)
+    if offset then
+      redis.call('SETRANGE', KEYS[i], offset, patch)
+      redis.call('SETRANGE', KEYS[i], '0', value)
+      redis.call('PEXPIRE', KEYS[i], ttl)
+    else
+      redis.call('SET', KEYS[i], value, 'PX', ttl)
     end
+    if op == 1 and not over and remaining < cost then _, _, _, ready = try(i) end
   end
-  reply = reply .. pack('<i8i8i8i8i8', over and 1 or 0, max(remaining, 0), reset, ready, receipt)
+  if remaining < 0 then remaining = 0 end
+  return pack('<i8i8i8i8i8c0', over and 1 or 0, remaining, reset, ready, receipt, later)
 end
-return reply
+
+local readings = settle(1)
+return pack('<i8c0', now, op == 4 and '' or readings)

@@ -1,21 +1,33 @@
 """A store call as a script call, and what to do when its subjects lie on several servers."""
 
-import asyncio
 import hashlib
+import os
 from collections.abc import Awaitable, Sequence
+from functools import cache
 from importlib.resources import files
 from struct import Struct
 from typing import Any
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.types import HIT, LOOK, NEVER, REFUND, Answer, Charge, Reading
+from django_throttlekit.core.types import (
+    HIT,
+    LOOK,
+    NEVER,
+    REFUND,
+    Answer,
+    Charge,
+    Reading,
+    make_reading,
+)
 from django_throttlekit.stores.base import Busy, Store, StoreError, attempts
-from django_throttlekit.stores.redis.node import Link, Node, Refused, command
+from django_throttlekit.stores.redis.node import Link, Node, NoScript, Refused, words
 from django_throttlekit.stores.redis.topology import Cluster, topology
 
 _SCRIPT = files(__package__).joinpath("step.lua").read_bytes()
-_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode()
-_CALL, _CHARGE = Struct("<Bqi"), Struct("<BBHBdddddqqq")
+_BY_SHA = words(b"EVALSHA", hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode())
+_BY_TEXT = words(b"EVAL", _SCRIPT)
+_ASKING = b"*1\r\n" + words(b"ASKING")
+_CALL, _CHARGE = Struct("<Bdd"), Struct("<BBHB8d")
 _NOW, _READING = Struct("<q"), Struct("<5q")
 
 
@@ -24,46 +36,45 @@ class RedisStore(Store):
 
     def __init__(self, cache: Any, prefix: str, timeout: float) -> None:
         self._topology = topology(cache, timeout)
-        self._prefix = prefix
+        self._only, self._prefix = self._topology.only, prefix
 
     def run(self, op: int, charges: Sequence[Charge]) -> Answer:
-        if self._topology.single or len({charge.subject for charge in charges}) == 1:
-            return self._call(op, charges)
+        if self._only:
+            return _exchange(self._only, self._command(op, charges))
         return self._spread(op, charges)
 
     def start(self, op: int, charges: Sequence[Charge]) -> Awaitable[Answer] | None:
         # Connecting and following a cluster's redirections take a thread, as do Windows's loops.
-        if not self._topology.single or type(asyncio.get_running_loop()).__name__[:8] == "Proactor":
-            return None
-        node = self._topology.node(b"")
-        link = node.idle()
-        return self._aexchange(node, link, self._words(op, charges)) if link else None
+        if self._only and os.name != "nt" and (link := self._only.idle()):
+            return _aexchange(self._only, link, self._command(op, charges))
+        return None
 
     def close(self) -> None:
         self._topology.close()
 
-    def _words(self, op: int, charges: Sequence[Charge]) -> list[bytes]:
-        manual = clock.manual
+    def _command(self, op: int, charges: Sequence[Charge]) -> bytes:
+        manual, keys = clock.manual, b""
         packed = _CALL.pack(op, manual.ms, clock.MANUAL_TTL) if manual else _CALL.pack(op, -1, 1)
-        words = [b"%d" % len(charges)]
-        for charge in charges:
-            _, limit, cost, group, soft, ends, receipt, _ = charge
-            words.append((self._prefix + charge.key).encode())
+        for subject, limit, cost, group, soft, (past, present, future), receipt, _ in charges:
+            key = (
+                f"{self._prefix}{{{subject}}}{limit.counter}".encode()
+            )  # the prefix, then its `key`
+            keys += b"$%d\r\n%b\r\n" % (len(key), key)
             packed += _CHARGE.pack(
-                *(limit.algorithm, soft, group, limit.buckets),
-                *(limit.quota, limit.window, limit.capacity, cost, receipt, *ends),
-            )
-        words.append(packed)
-        return words
+                limit.algorithm, soft, group, limit.buckets, limit.quota, limit.window,
+                limit.capacity, cost, receipt, past, present, future,
+            )  # fmt: skip
+        return b"%b%b$%d\r\n%b\r\n" % (_opening(len(charges)), keys, len(packed), packed)
 
     def _call(self, op: int, charges: Sequence[Charge]) -> Answer:
-        words, cluster = self._words(op, charges), self._topology
+        """The charges of one subject, on the server that holds it."""
+        command, key = self._command(op, charges), self._prefix + charges[0].key
+        cluster, asked = self._topology, None
         if not isinstance(cluster, Cluster):
-            return self._exchange(cluster.node(words[1]), words)
-        asked = None
+            return _exchange(cluster.node(key), command)
         for _ in attempts():
             try:
-                return self._exchange(asked or cluster.node(words[1]), words, asked is not None)
+                return _exchange(asked or cluster.node(key), command, asked is not None)
             except Refused as error:  # these three mean that the script did not run
                 kind, *details = str(error).split()
                 asked = None
@@ -75,37 +86,6 @@ class RedisStore(Store):
                 elif kind != "TRYAGAIN":
                     raise
         raise Busy
-
-    def _exchange(self, node: Node, words: list[bytes], asking: bool = False) -> Answer:
-        link = node.idle() or node.connect()
-        try:
-            try:
-                if asking:
-                    link.call(command(b"ASKING"))
-                reply = link.call(command(b"EVALSHA", _SHA, *words))
-            except Refused as error:
-                if not str(error).startswith("NOSCRIPT"):
-                    raise
-                if asking:
-                    link.call(command(b"ASKING"))
-                reply = link.call(command(b"EVAL", _SCRIPT, *words))
-        except BaseException as error:
-            raise _dropped(link, error) from None
-        node.keep(link)
-        return _answer(reply)
-
-    async def _aexchange(self, node: Node, link: Link, words: list[bytes]) -> Answer:
-        try:
-            try:
-                reply = await link.acall(command(b"EVALSHA", _SHA, *words))
-            except Refused as error:
-                if not str(error).startswith("NOSCRIPT"):
-                    raise
-                reply = await link.acall(command(b"EVAL", _SCRIPT, *words))
-        except BaseException as error:
-            raise _dropped(link, error) from None
-        node.keep(link)
-        return _answer(reply)
 
     def _spread(self, op: int, charges: Sequence[Charge]) -> Answer:
         """One atomic call a subject. If any refuses, those already charged are refunded."""
@@ -123,7 +103,7 @@ class RedisStore(Store):
                     answers[other] = self._call(op | LOOK, parts[other])
                 break
         if op >= REFUND:
-            return answers[subject]
+            return answers[subject][0], []
         # Each server has its own clock. Waits stay true when all are told in the first one's time.
         now, readings = answers[charges[0].subject][0], []
         for charge in charges:
@@ -139,6 +119,40 @@ class RedisStore(Store):
             self._call(REFUND, made)
 
 
+@cache
+def _opening(keys: int) -> bytes:
+    return b"*%d\r\n" % (keys + 4) + _BY_SHA + words(b"%d" % keys)
+
+
+def _exchange(node: Node, command: bytes, asking: bool = False) -> Answer:
+    link = node.idle() or node.connect()
+    try:
+        if asking:
+            link.call(_ASKING)
+        try:
+            reply = link.call(command)
+        except NoScript:
+            if asking:
+                link.call(_ASKING)
+            reply = link.call(command.replace(_BY_SHA, _BY_TEXT, 1))
+    except BaseException as error:
+        raise _dropped(link, error) from None
+    node.keep(link)
+    return _answer(reply)
+
+
+async def _aexchange(node: Node, link: Link, command: bytes) -> Answer:
+    try:
+        try:
+            reply = await link.acall(command)
+        except NoScript:
+            reply = await link.acall(command.replace(_BY_SHA, _BY_TEXT, 1))
+    except BaseException as error:
+        raise _dropped(link, error) from None
+    node.keep(link)
+    return _answer(reply)
+
+
 def _dropped(link: Link, error: BaseException) -> BaseException:
     """A reply may still arrive on a link that was interrupted, so it is never used again."""
     link.close()
@@ -146,4 +160,4 @@ def _dropped(link: Link, error: BaseException) -> BaseException:
 
 
 def _answer(reply: bytes) -> Answer:
-    return _NOW.unpack_from(reply)[0], [Reading(*row) for row in _READING.iter_unpack(reply[8:])]
+    return _NOW.unpack_from(reply)[0], [*map(make_reading, _READING.iter_unpack(reply[8:]))]

@@ -83,14 +83,13 @@ def _places(manager: Any) -> list[tuple[str, int]]:
 class Topology:
     """One primary, perhaps found through Sentinel. Replicas are never asked."""
 
-    single = True
+    only: Node | None = None  # if there is just one
 
     def __init__(self, client: Any, timeout: float) -> None:
-        self._nodes = {
-            "": Node(_builder(client.get_client(write=True).connection_pool, timeout), timeout)
-        }
+        self.only = Node(_builder(client.get_client(write=True).connection_pool, timeout), timeout)
+        self._nodes = {"": self.only}
 
-    def node(self, key: bytes) -> Node:
+    def node(self, key: str) -> Node:
         return self._nodes[""]
 
     def close(self) -> None:
@@ -99,8 +98,6 @@ class Topology:
 
 
 class Shards(Topology):
-    single = False
-
     def __init__(self, client: Any, timeout: float) -> None:
         self._name = client.get_server_name
         self._nodes = {
@@ -108,13 +105,11 @@ class Shards(Topology):
             for name, server in client.connect().items()
         }
 
-    def node(self, key: bytes) -> Node:
-        return self._nodes[self._name(key.decode())]
+    def node(self, key: str) -> Node:
+        return self._nodes[self._name(key)]
 
 
 class Cluster(Topology):
-    single = False
-
     def __init__(self, client: Any, timeout: float) -> None:
         # The library's cluster client connects as it is built, with no timeout, so it is not used.
         valkey = import_module("valkey")
@@ -134,10 +129,10 @@ class Cluster(Topology):
         node = Node(partial(self._build, host=host, port=port), self._timeout)
         return self._nodes.setdefault(f"{host}:{port}", node)
 
-    def node(self, key: bytes) -> Node:
+    def node(self, key: str) -> Node:
         owners = self._owners = self._owners or within(self._timeout, self._map)
-        tag = key.partition(b"{")[2].partition(b"}")[0]
-        return owners[binascii.crc_hqx(tag or key, 0) % len(owners)]
+        tag = key.partition("{")[2].partition("}")[0]
+        return owners[binascii.crc_hqx((tag or key).encode(), 0) % len(owners)]
 
     def forget(self) -> None:
         self._owners = []
