@@ -81,6 +81,7 @@ def on_loop(loop, view):
 
 
 def on_redis(redis):
+    from django_ratelimit.decorators import ratelimit as their_decorator
     from django_smart_ratelimit import rate_limit
     from rest_framework.throttling import AnonRateThrottle
     from rest_framework.views import APIView
@@ -104,6 +105,7 @@ def on_redis(redis):
         "throttlekit, three limits": stacked(ratelimit, [RATE, *MORE]),
         "django-ratelimit": theirs([RATE]),
         "django-ratelimit, three": theirs([RATE, *MORE]),
+        "django-ratelimit, DRF": their_decorator(group="drf", key="ip", rate=RATE)(api()),
         "DRF's own": api(type("Anon", (AnonRateThrottle,), {"rate": RATE})),
         "django-smart-ratelimit": rate_limit(key="ip", rate=RATE)(bare),
     }
@@ -137,6 +139,13 @@ def on_redis(redis):
     ]
     rows += [
         (
+            "Allowed: DRF",
+            added["throttlekit, DRF"],
+            "django-ratelimit on that DRF view",
+            added["django-ratelimit, DRF"],
+            0.4,
+        ),
+        (
             "Allowed: three limits",
             added["throttlekit, three limits"],
             "three django-ratelimit",
@@ -153,7 +162,11 @@ def on_redis(redis):
         ("Async view", took["async"] - took["bare async"], "our sync view", ours, 2),
         ("No policy matches", took["unmatched"] - took["bare"], "django-ratelimit", peer, 0.03),
     ]
-    single = {name: value for name, value in added.items() if "three" not in name}
+    single = {
+        name: value
+        for name, value in added.items()
+        if "three" not in name and name != "django-ratelimit, DRF"
+    }
     return rows, flood, {**single, "PING on a plain socket": took["PING"]}
 
 

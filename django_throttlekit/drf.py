@@ -17,6 +17,7 @@ from django_throttlekit.policies.policy import Policy, Use
 from django_throttlekit.runtime import current
 from django_throttlekit.web import restframework
 from django_throttlekit.web.headers import retry_after
+from django_throttlekit.web.lifecycle import VISIT
 
 __all__ = [
     "AnonRateThrottle",
@@ -44,19 +45,17 @@ class Throttle(throttling.BaseThrottle):
         visit = restframework.visit_of(live, request, view)
         if type(self) in visit.throttled:
             return True
-        throttles = [self]
-        if len(getattr(view, "throttle_classes", ())) > 1 or "get_throttles" in vars(type(view)):
+        uses = self.uses(request, view)
+        if _may_have_others(view):
             # One with an `allow_request` of its own may exempt the request, so it decides alone.
-            others = [
-                t for t in view.get_throttles() if type(t).allow_request is Throttle.allow_request
-            ]
-            throttles += [
-                t for t in others if type(t) is not type(self) and type(t) not in visit.throttled
-            ]
-            visit.throttled += tuple(type(throttle) for throttle in throttles[1:])
-        uses = [use for throttle in throttles for use in throttle.uses(request, view)]
-        if api_settings.NUM_PROXIES is not None and any(use.subject for use in uses):
-            visit.client = _client(request)
+            for other in view.get_throttles():
+                kind = type(other)
+                if kind.allow_request is Throttle.allow_request and kind not in (
+                    type(self),
+                    *visit.throttled,
+                ):
+                    uses = (*uses, *other.uses(request, view))
+                    visit.throttled += (kind,)
         refusal = restframework.apply(live, visit, uses)
         if refusal:
             self._wait = retry_after(refusal.decision.retry_after)
@@ -82,7 +81,7 @@ class PolicyThrottle(Throttle):
 
     def uses(self, request: Any, view: Any) -> Sequence[Use]:
         scope = getattr(view, "throttle_scope", None)
-        return self.policies or ((Use(scope),) if scope else ())
+        return self.policies or (_named(scope) if scope else ())
 
 
 class _Rates:
@@ -136,6 +135,8 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
             subject = subjects.of_user(user)
         else:
             subject = subjects.opaque(str(key))
+        if api_settings.NUM_PROXIES is not None and (visit := getattr(request, VISIT, None)):
+            visit.client = client  # for EXEMPT, overrides and the audit
         return (uses[0]._replace(subject=subject or client.subject),)
 
     def _key(self, ident: object) -> str:
@@ -152,6 +153,20 @@ class UserRateThrottle(SimpleRateThrottle, throttling.UserRateThrottle):
 
 class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
     pass
+
+
+def _may_have_others(view: Any) -> bool:
+    return len(getattr(view, "throttle_classes", ())) > 1 or _chooses_throttles(type(view))
+
+
+@lru_cache(4096)
+def _chooses_throttles(cls: type) -> bool:
+    return any("get_throttles" in vars(base) for base in cls.__mro__ if base.__name__ != "APIView")
+
+
+@lru_cache(1024)
+def _named(scope: str) -> tuple[Use]:
+    return (Use(scope),)
 
 
 @lru_cache(1024)

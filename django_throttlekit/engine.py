@@ -1,7 +1,6 @@
 """The one way to a decision. Every entry point comes through `decide` or `adecide`."""
 
 import asyncio
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -60,7 +59,7 @@ def decide(live: Runtime, visit: Visit, uses: Sequence[Use], op: int = HIT) -> R
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, live.stores.run(op, plan.charges), denials)
-    if (denials or metrics.SDK in sys.modules) and op & HIT and _record(plan, refusal, denials):
+    if (denials or metrics.on) and op & HIT and _record(plan, refusal, denials):
         _tell(plan, denials)
     return refusal
 
@@ -78,7 +77,7 @@ async def adecide(
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, await _acharge(plan, op), denials)
-    if (denials or metrics.SDK in sys.modules) and op & HIT and _record(plan, refusal, denials):
+    if (denials or metrics.on) and op & HIT and _record(plan, refusal, denials):
         await sync_to_async(_tell)(plan, denials)
     return refusal
 
@@ -185,7 +184,7 @@ def _watched(
 def _record(plan: Plan, refusal: Refusal | None, denials: list[Denied]) -> bool:
     """Count the outcome in memory. True if there is more to do, which may block."""
     live = plan.live
-    if metrics.wanted():
+    if metrics.on:
         outcomes = {} if refusal else {policy.name: "allowed" for policy, _, _ in plan.applied}
         outcomes.update((str(denied.decision.policy), denied.outcome) for denied in denials)
         for name, outcome in outcomes.items():

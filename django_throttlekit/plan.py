@@ -40,15 +40,14 @@ class Plan:
         self.live, self.visit, self.request = live, visit, visit.request
         self.charges: list[Charge] = []
         self.applied: list[tuple[Policy, str, Rule | None]] = []  # with subject and override
-        snapshot, request = snapshot or live.loader.snapshot, self.request
+        snapshot = snapshot or live.loader.snapshot
         self.overrides = snapshot.overrides
-        self.client: Client = visit.client or live.addressing.client(request.META)
+        plain = visit.plain  # DRF's request is slow to pass on attributes
+        self.client: Client = visit.client or live.addressing.client(plain.META)
         self.wanted: list[tuple[Use, Policy]] = []
         for use in () if self.client.exempt else uses:
             policy = snapshot.policy(use.policy, use.changes)
-            if policy and (
-                not policy.methods or request is None or request.method in policy.methods
-            ):
+            if policy and (not policy.methods or plain is None or plain.method in policy.methods):
                 self.wanted.append((use, policy))
 
     def may_block(self) -> bool:

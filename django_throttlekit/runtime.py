@@ -11,7 +11,7 @@ from typing import Any
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from django_throttlekit import conf
+from django_throttlekit import conf, metrics
 from django_throttlekit.db.audit import Audit
 from django_throttlekit.db.loader import Loader
 from django_throttlekit.failover import Stores
@@ -53,6 +53,7 @@ class Runtime:
 
     def refresh(self) -> None:
         """Have a snapshot fit for a request. It blocks, and is needed only while not `warm`."""
+        metrics.look_for_provider()
         if self.testing:
             self.loader.load_for_test()
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from django_throttlekit.core.decision import Decision, decided
+from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.types import NEVER, Algorithm, Reading
 from django_throttlekit.visit import Refusal, Standing
 
@@ -43,13 +43,13 @@ def wait(standing: Standing) -> int:
 def decision(standing: Standing, waiting: int = 0) -> Decision:
     charge, reading, _ = standing
     retry_after = None if waiting >= NEVER else waiting / 1000
-    return decided(
-        allowed=not waiting,
-        limit=charge.limit.capacity,
-        remaining=reading.remaining,
-        reset_at=reading.reset / 1000,
-        retry_after=retry_after,
-        policy=charge.policy.name,
+    return Decision(
+        not waiting,
+        charge.limit.capacity,
+        reading.remaining,
+        reading.reset / 1000,
+        retry_after,
+        charge.policy.name,
     )
 
 

@@ -38,7 +38,8 @@ class Visit:
 
     def __init__(self, request: Any = None, ends: bool = False) -> None:
         """`ends` says that an entry point will see the response, and so can give slots back."""
-        self.request, self.ends = request, ends
+        self.plain = self.request = request  # `request` becomes DRF's, inside its view
+        self.ends = ends
 
 
 # For Django's `user_login_failed`, which does not always say which request failed.

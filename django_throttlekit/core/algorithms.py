@@ -179,8 +179,6 @@ class _Log:
         return int(self.total - self.size + index)
 
     def first_after(self, moment: int) -> int:
-        if not self.size or self.leaves(0) > moment:
-            return 0
         return bisect_right(range(self.size), moment, key=self.leaves)
 
     def raw(self, start: int, stop: int) -> bytes:
@@ -200,13 +198,18 @@ def log_bytes(limit: Limit, cost: int | None) -> int:
 
 def log_take(state: State, now: int, charge: Charge, cost: int) -> Taken:
     limit, log = charge.limit, _Log(state)
-    first = log.first_after(now)
+    first, oldest = 0, log.leaves(0) if log.size else 0
+    if oldest <= now and log.size:
+        first = log.first_after(now)
+        oldest = log.leaves(first) if first < log.size else 0
     gone = log.before(first)
     left = limit.capacity - (log.total - gone)
     leaves = max(now + limit.window, log.expires)
-    reset = log.leaves(first) if first < log.size else leaves if cost else now
+    reset = oldest or (leaves if cost else now)
     if cost > left:
-        enough = bisect_left(range(log.size), gone + cost - left, first, key=log.before)
+        enough = first + cost - left  # if every cost is 1
+        if log.width == _WIDE.size:
+            enough = bisect_left(range(log.size), gone + cost - left, first, key=log.before)
         return log.leaves(enough - 1), left, reset, None
     width, total = log.width, log.total
     if width == _NARROW.size and cost <= 1 and limit.window < _WRAP:

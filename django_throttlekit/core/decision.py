@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Decision:
     """Whether a request may pass. It is true if so.
 
@@ -12,21 +12,28 @@ class Decision:
     """
 
     allowed: bool
-    limit: int | None = None
-    remaining: int | None = None
-    reset_at: float | None = None  # epoch seconds
-    retry_after: float | None = 0  # seconds; None when no wait would help
-    policy: str | None = None
+    limit: int | None
+    remaining: int | None
+    reset_at: float | None  # epoch seconds
+    retry_after: float | None  # seconds; None when no wait would help
+    policy: str | None
+
+    def __init__(
+        self,
+        allowed: bool,
+        limit: int | None = None,
+        remaining: int | None = None,
+        reset_at: float | None = None,
+        retry_after: float | None = 0,
+        policy: str | None = None,
+    ) -> None:
+        # The constructor that a frozen dataclass generates takes three times as long.
+        own = self.__dict__
+        own["allowed"], own["limit"], own["remaining"] = allowed, limit, remaining
+        own["reset_at"], own["retry_after"], own["policy"] = reset_at, retry_after, policy
 
     def __bool__(self) -> bool:
         return self.allowed
-
-
-def decided(**fields: object) -> Decision:
-    """`Decision(**fields)` with every field given, in a quarter of a frozen constructor's time."""
-    decision = object.__new__(Decision)
-    object.__setattr__(decision, "__dict__", fields)
-    return decision
 
 
 UNLIMITED = Decision(True)

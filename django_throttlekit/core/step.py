@@ -19,6 +19,7 @@ from django_throttlekit.core.types import (
 
 FORMAT = 1
 _ENVELOPE = struct.Struct("<BQ")  # the format and `expires`; the algorithm's body follows
+_PENALTY = Algorithm.PENALTY
 _DAMAGED = (struct.error, ValueError, ArithmeticError, IndexError)
 
 Write = tuple[int, int, bytes | None]  # a charge's index, its expiry, and its value (None: delete)
@@ -30,13 +31,13 @@ def step(
     """Apply `op` to the stored `values`, and say what to write back."""
     if op == RESET:
         return [], [(i, 0, None) for i, value in enumerate(values) if value is not None]
-    states = [_open(value, now) for value in values]
     if op == REFUND:
-        return [], _refund(charges, states, now)
+        return [], _refund(charges, [_open(value, now) for value in values], now)
 
     tries, held_back, refused = [], set(), op & LOOK
-    for charge, state in zip(charges, states, strict=True):
-        if charge.limit.algorithm is Algorithm.PENALTY:
+    for i, charge in enumerate(charges):
+        state = _open(values[i], now)
+        if charge.limit.algorithm is _PENALTY:
             tried = _penalty(state, now, charge, charge.group in held_back)
         else:
             tried = _take(state, now, charge, charge.cost)
@@ -50,7 +51,7 @@ def step(
         charge, over, receipt = charges[i], ready > now, 0
         if new and not over:
             if refused or charge.group in held_back:
-                _, remaining, reset, _ = _take(states[i], now, charge, 0)
+                _, remaining, reset, _ = _take(_open(values[i], now), now, charge, 0)
                 new = None
             else:
                 receipt = new[0]

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from django.db import Error
 
+from django_throttlekit import metrics
 from django_throttlekit.background import Repeater
 from django_throttlekit.core import clock
 from django_throttlekit.core.rates import DAY
@@ -83,6 +84,7 @@ class Loader:
         self.repeater.wake()
 
     def _poll(self) -> None:
+        metrics.look_for_provider()  # one may be set after the first request
         try:
             news = self._news_counter(LOOK)  # first, so that a change made meanwhile is not missed
             if news != self._news or time.monotonic() >= self._due:

@@ -128,7 +128,8 @@ class Replay:
             charges, applied, blocked = self._plan(stage, entry)
             over, refused = set(), blocked
             if charges and not blocked:
-                for charge, reading in zip(charges, self._store.run(HIT, charges)[1], strict=True):
+                for index, reading in enumerate(self._store.run(HIT, charges)[1]):
+                    charge = charges[index]
                     if reading.over:
                         over.add(charge.group)
                         refused = refused or not charge.soft

@@ -41,20 +41,19 @@ class Breaker:
             self._turns.get(True, PATIENCE)
         except Empty:
             raise Busy from None
+        if reason := self.error:  # also if it failed while this call waited for its turn
+            self._turns.put(None)
+            raise StoreError(reason)
+        started = metrics.on and time.perf_counter()
         try:
-            if self.error:  # also when it failed while this call waited for its turn
-                raise StoreError(self.error)
-            timer = metrics.timer(self.store.name)
-            try:
-                return self.store.run(op, charges)
-            except StoreError as error:
-                self._fail(error, charges)
-                raise
-            finally:
-                if timer:
-                    timer()
+            return self.store.run(op, charges)
+        except StoreError as error:
+            self._fail(error, charges)
+            raise
         finally:
             self._turns.put(None)
+            if started:
+                metrics.store_time(self.store.name, started)
 
     async def arun(self, op: int, charges: Sequence[Charge]) -> Answer | None:
         """`run` on the event loop itself, or None if the call would have to block."""
@@ -64,23 +63,21 @@ class Breaker:
             self._turns.get_nowait()
         except Empty:
             return None
+        call, started = None, metrics.on and time.perf_counter()
         try:
-            if not (started := self.store.start(op, charges)):
-                return None
-            timer = metrics.timer(self.store.name)
-            try:
-                return await started
-            finally:
-                if timer:
-                    timer()
+            call = self.store.start(op, charges)
+            return await call if call else None
         except StoreError as error:
             self._fail(error, charges)
             raise
         finally:
             self._turns.put(None)
+            if call and started:
+                metrics.store_time(self.store.name, started)
 
     def _fail(self, error: StoreError, charges: Sequence[Charge]) -> None:
-        metrics.store_error(self.store.name)
+        if metrics.on:
+            metrics.store_error(self.store.name)
         # The same subjects, so that on a cluster the probe reaches the node that failed.
         self._probes = [Charge(subject, PROBE) for subject in {c.subject for c in charges}]
         self._probe_at = time.monotonic() + COOL_DOWN

@@ -1,14 +1,12 @@
 """The rate limit headers, and keeping one client's numbers from another."""
 
 import re
-from functools import lru_cache
 from math import ceil
 from typing import Any
 
 from django.http.response import HttpResponseBase, ResponseHeaders
 
 from django_throttlekit import verdict
-from django_throttlekit.core.types import NEVER, Algorithm, Limit
 from django_throttlekit.visit import Visit
 
 NAMES = (
@@ -19,6 +17,7 @@ NAMES = (
     "X-RateLimit-Reset",
 )
 _CACHING = ("cache-control", "expires", "last-modified", "cdn-cache-control", "surrogate-control")
+_CACHING_SET = frozenset(_CACHING)
 _FRESH = re.compile(r"\bpublic\b|\b(s-maxage|max-age)=\"?0*[1-9]")
 _UNSHARED = re.compile(r"\b(private|no-store|no-cache)\b(?!=)")
 
@@ -37,11 +36,11 @@ class _Personal(ResponseHeaders):
 
     def __setitem__(self, key: str, value: str | bytes | int) -> None:
         super().__setitem__(key, value)
-        if str(key).lower() in _CACHING:
+        if str(key).lower() in _CACHING_SET:
             self.review()
 
     def review(self) -> None:
-        if self._store.keys().isdisjoint(_CACHING) or not _shareable(self._store):
+        if _CACHING_SET.isdisjoint(self._store) or not _shareable(self._store):
             self._store.update(self.ours)
         else:
             self._store = self._theirs()
@@ -70,51 +69,43 @@ def retry_after(seconds: float | None) -> int | None:
     return None if seconds is None else max(1, ceil(seconds))
 
 
-@lru_cache(1024)
-def _terms(limit: Limit, window: int) -> str:
-    if limit.slots:
-        return f';q={limit.quota};qu="concurrent-requests"'
-    # The draft counts windows in whole seconds, and lets the parameter be left out.
-    return f";q={limit.quota}" + ("" if window % 1000 else f";w={window // 1000}")
-
-
 def add(response: HttpResponseBase, visit: Visit, families: frozenset[str]) -> None:
     decision, refusal = visit.decision, visit.refusal
     if decision is None or decision.limit is None:
         return
     # Built directly: the values are ASCII that we made, and checking them would take longer.
-    store: Store = {}
-    if "x-ratelimit" in families:
-        store["x-ratelimit-limit"] = "X-RateLimit-Limit", str(decision.limit)
-        store["x-ratelimit-remaining"] = "X-RateLimit-Remaining", str(decision.remaining)
-        if decision.retry_after is not None:
-            store["x-ratelimit-reset"] = "X-RateLimit-Reset", str(ceil(decision.reset_at or 0))
+    ours: Store = {}
     if "ietf" in families:
-        terms, states, names = [], [], set()
+        terms = states = ""
         for standing in visit.standings:
             charge, reading, now = standing
             if charge.policy.dry_run:
                 continue
             limit = charge.limit
-            name, window = limit.label, limit.window
-            while name in names:
+            name, window = limit.label, charge.ends[1] - charge.ends[0] or limit.window
+            while terms and f'"{name}"' in terms:
                 name += "+"
-            names.add(name)
-            if limit.algorithm is Algorithm.CALENDAR:
-                window = charge.ends[1] - charge.ends[0]
-            seconds: int | None = (reading.reset - now + 999) // 1000
-            if refusal and charge is refusal.reported:
-                seconds = retry_after(decision.retry_after)
-            elif reading.over:
-                waiting = verdict.wait(standing)
-                seconds = None if waiting >= NEVER else retry_after(waiting / 1000)
-            terms.append(f'"{name}"{_terms(limit, window)}')
-            states.append(
-                f'"{name}";r={reading.remaining}'
-                + ("" if seconds is None else f";t={max(seconds, 0)}")
-            )
-        store["ratelimit-policy"] = "RateLimit-Policy", ", ".join(terms)
-        store["ratelimit"] = "RateLimit", ", ".join(states)
+            terms += f', "{name}";q={limit.quota}'
+            if limit.slots:
+                terms += ';qu="concurrent-requests"'
+            elif not window % 1000:  # the draft has whole seconds only, and lets `w` be left out
+                terms += f";w={window // 1000}"
+            if reading.over:
+                reported = refusal and charge is refusal.reported
+                wait = decision if reported else verdict.decision(standing, verdict.wait(standing))
+                seconds = retry_after(wait.retry_after)
+                states += f', "{name}";r={reading.remaining}' + (f";t={seconds}" if seconds else "")
+            else:
+                states += (
+                    f', "{name}";r={reading.remaining};t={(reading.reset - now + 999) // 1000}'
+                )
+        ours["ratelimit-policy"] = "RateLimit-Policy", terms[2:]
+        ours["ratelimit"] = "RateLimit", states[2:]
+    if "x-ratelimit" in families:
+        ours["x-ratelimit-limit"] = "X-RateLimit-Limit", f"{decision.limit}"
+        ours["x-ratelimit-remaining"] = "X-RateLimit-Remaining", f"{decision.remaining}"
+        if decision.retry_after is not None:
+            ours["x-ratelimit-reset"] = "X-RateLimit-Reset", f"{ceil(decision.reset_at or 0)}"
     headers: Any = response.headers
-    headers.__class__, headers.ours = _Personal, store
+    headers.__class__, headers.ours = _Personal, ours
     headers.review()

@@ -1,7 +1,7 @@
 """Applying policies inside a DRF view, where the user is known and a refusal is an exception."""
 
 from collections.abc import Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from django.utils.translation import gettext_lazy as _
@@ -35,7 +35,7 @@ def apply(live: Runtime, visit: Visit, uses: Sequence[Use]) -> Refusal | None:
     uses, visit.handed, earlier = (*visit.handed, *uses), (), visit.refusal
     # DRF runs every throttle even after one has denied, and those must spend nothing.
     refusal = engine.decide(live, visit, uses, REFUSE if earlier else HIT)
-    lifecycle.publish(visit.request._request, visit)
+    lifecycle.publish(visit.plain, visit)
     if refusal and refusal.status == 403:
         raise exceptions.PermissionDenied
     if refusal and refusal.status == 503:
@@ -71,19 +71,17 @@ def _close_with(live: Runtime, request: Any, visit: Visit, view: Any) -> None:
         del vars(request)[lifecycle.VISIT]
         return
 
-    def finalize_response(*args: Any, **kwargs: Any) -> Any:
-        del view.finalize_response, view.raise_uncaught_exception
-        response = view.finalize_response(*args, **kwargs)
-        lifecycle.close(live, request, visit, response)
-        return response
+    view.finalize_response = partial(_finalize, live, visit, view.finalize_response)
+    view.raise_uncaught_exception = partial(_raise, live, visit, view.raise_uncaught_exception)
 
-    def raise_uncaught_exception(error: Exception) -> None:
-        del view.finalize_response, view.raise_uncaught_exception
-        visit.raised = error
-        lifecycle.close(live, request, visit, None)
-        view.raise_uncaught_exception(error)
 
-    view.finalize_response, view.raise_uncaught_exception = (
-        finalize_response,
-        raise_uncaught_exception,
-    )
+def _finalize(live: Runtime, visit: Visit, finalize: Any, *args: Any, **kwargs: Any) -> Any:
+    response = finalize(*args, **kwargs)
+    lifecycle.close(live, visit.plain, visit, response)
+    return response
+
+
+def _raise(live: Runtime, visit: Visit, reraise: Any, error: Exception) -> None:
+    visit.raised = error
+    lifecycle.close(live, visit.plain, visit, None)
+    reraise(error)
