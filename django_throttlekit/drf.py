@@ -156,7 +156,8 @@ class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
 
 
 def _may_have_others(view: Any) -> bool:
-    return len(getattr(view, "throttle_classes", ())) > 1 or _chooses_throttles(type(view))
+    cls: Any = type(view)
+    return len(getattr(view, "throttle_classes", ())) > 1 or _chooses_throttles(cls)
 
 
 @lru_cache(4096)

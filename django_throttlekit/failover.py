@@ -41,6 +41,9 @@ class Stores:
             recalled := self._recall(op, charges)
         ):
             return recalled
+        if self.primary.error:
+            self.primary.probe_if_due()
+            return self._stand_in(op, charges)
         asked = time.monotonic()
         try:
             answer = self.primary.run(op, charges)
@@ -117,7 +120,7 @@ class Stores:
                 local.append(charge)
         for breaker in self.all[1:] if local else ():
             try:
-                return Result(*breaker.run(op, local), local, breaker)
+                return _result((*breaker.run(op, local), local, breaker, None))
             except StoreError:
                 continue
             except Busy:

@@ -36,7 +36,7 @@ class Breaker:
 
     def run(self, op: int, charges: Sequence[Charge]) -> Answer:
         if self.error:
-            self._probe_if_due()
+            self.probe_if_due()
         try:
             self._turns.get(True, PATIENCE)
         except Empty:
@@ -84,7 +84,7 @@ class Breaker:
         self.store.close()
         self._change(str(error))
 
-    def _probe_if_due(self) -> None:
+    def probe_if_due(self) -> None:
         if time.monotonic() >= self._probe_at and self._probing.acquire(blocking=False):
             if self._inline:
                 self._probe()

@@ -21,8 +21,10 @@ PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS counter (key TEXT NOT NULL UNIQUE, expires INTEGER, state BLOB);
 CREATE INDEX IF NOT EXISTS expiry ON counter (expires);
 """
-# Each new row clears out more than one expired row, so the file follows the live counters.
-_SWEEP = "DELETE FROM counter WHERE rowid IN (SELECT rowid FROM counter WHERE expires <= ? LIMIT 4)"
+_READ = "SELECT rowid, expires, state FROM counter WHERE key = ?"
+# New rows clear out more than their number of expired ones, so the file follows the live counters.
+_SWEEP_EVERY = 16
+_SWEEP = "DELETE FROM counter WHERE rowid IN (SELECT rowid FROM counter WHERE expires <= ? LIMIT ?)"
 _CONTENDED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -34,7 +36,7 @@ class EmbeddedStore(Store):
         self._directory, self._filename, self._timeout = directory, filename, timeout
         self.path = ""
         self._db: sqlite3.Connection | None = None
-        self._inode = 0
+        self._inode, self._added = 0, _SWEEP_EVERY - 1  # a short-lived process sweeps too
         self._lock = threading.RLock()
 
     def run(self, op: int, charges: Sequence[Charge]) -> Answer:
@@ -73,27 +75,33 @@ class EmbeddedStore(Store):
         raise Busy
 
     def _transact(self, db: sqlite3.Connection, op: int, charges: Sequence[Charge]) -> Answer:
-        keys = [charge.key for charge in charges]
         db.execute("BEGIN IMMEDIATE")
         with db:
-            now = clock.now()
-            rows = [
-                db.execute("SELECT rowid, state FROM counter WHERE key = ?", (key,)).fetchone()
-                for key in keys
-            ]
-            readings, writes = step(op, charges, [row and row[1] for row in rows], now)
-            added = []
+            now, rows, values = clock.now(), [], []
+            for charge in charges:
+                rows.append(row := db.execute(_READ, (charge.key,)).fetchone())
+                values.append(row and row[2])
+            readings, writes = step(op, charges, values, now)
             for index, expires, value in writes:
-                if not rows[index]:
-                    added.append((keys[index], expires, value))
-                elif value:
-                    update = "UPDATE counter SET expires = ?, state = ? WHERE rowid = ?"
-                    db.execute(update, (expires, value, rows[index][0]))
-                else:
-                    db.execute("DELETE FROM counter WHERE rowid = ?", (rows[index][0],))
-            for row in added:
-                db.execute(_SWEEP, (now,))
-                db.execute("INSERT INTO counter VALUES (?, ?, ?)", row)
+                row = rows[index]
+                if not row:
+                    db.execute(
+                        "INSERT INTO counter VALUES (?, ?, ?)", (charges[index].key, expires, value)
+                    )
+                    self._added += 1
+                elif not value:
+                    db.execute("DELETE FROM counter WHERE rowid = ?", row[:1])
+                elif expires <= row[1]:
+                    db.execute("UPDATE counter SET state = ? WHERE rowid = ?", (value, row[0]))
+                else:  # a little longer than needed, so that most hits leave the index alone
+                    kept = expires + (expires - now) // 8
+                    db.execute(
+                        "UPDATE counter SET expires = ?, state = ? WHERE rowid = ?",
+                        (kept, value, row[0]),
+                    )
+            if self._added >= _SWEEP_EVERY:
+                self._added = 0
+                db.execute(_SWEEP, (now, 4 * _SWEEP_EVERY))
         return now, readings
 
     def _connection(self) -> sqlite3.Connection:
