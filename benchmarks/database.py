@@ -15,7 +15,8 @@ INSERT INTO django_throttlekit_denial (policy, subject, outcome, minute, count, 
     ip, "user", method, route, rate, digest, counters)
 SELECT 'p' || n % 5, 'ip:' || ip, 'denied', at, 3, at, at, ip, '', 'GET', 'ok/', '5/min', '', ''
 FROM generate_series({first}, {last}) n,
-    LATERAL (SELECT host('10.0.0.0'::inet + n % 200000) ip, date_trunc('minute', now()) - {age} at) r;
+    LATERAL (SELECT host('10.0.0.0'::inet + n % 200000) AS ip,
+        date_trunc('minute', now()) - {age} AS at) r;
 ANALYZE
 """
 PAGES = {

@@ -51,7 +51,7 @@ def redis_cpu(redis, batch):
 
 
 def long_log(costs):
-    """Both logs are full, so that each hit also drops one. Some are refused, and are told a wait."""
+    """Both logs are full, so each hit also drops one. With mixed costs, some are refused."""
     batches = {}
     with manual_clock() as clock:
         for size in 10, 100_000:

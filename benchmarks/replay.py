@@ -28,7 +28,8 @@ def write_log(path, lines):
                 dice.randrange(5) if dice.random() < 0.3 else n // 10 + dice.randrange(200)
             )
             log.write(
-                f'{ip} - - [{stamp}] "GET /items/{dice.randrange(5000)}/?a=1 HTTP/1.1" 200 512 "-" "{AGENT}"\n'
+                f'{ip} - - [{stamp}] "GET /items/{dice.randrange(5000)}/?a=1 HTTP/1.1" '
+                f'200 512 "-" "{AGENT}"\n'
             )
 
 

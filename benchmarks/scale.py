@@ -95,7 +95,8 @@ def main(redis):
         ["100,000 overrides and 1,000 other policies", empty, full, *against(full / empty, 1.2)],
     )
     print(
-        f"1,000,000 distinct denied subjects grew the worker by {growth:.0f} MB. The target is under 50."
+        f"1,000,000 distinct denied subjects grew the worker by {growth:.0f} MB. "
+        "The target is under 50."
     )
 
 
