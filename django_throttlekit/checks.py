@@ -5,6 +5,7 @@ from typing import Any
 
 from django.conf import settings
 from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
 from django_throttlekit import conf, inventory, runtime
@@ -134,8 +135,8 @@ def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
 def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigError]:
     try:
         store = choose(config.cache, config.state_dir, config.store_timeout, testing=False)[0]
-    except ImportError as error:
-        reason = f"Its client cannot be imported ({error}). Install it."
+    except (ImportError, KeyError, ValueError, ImproperlyConfigured) as error:
+        reason = f"That cache cannot be used ({error}). Install its client, or correct CACHES."
         yield ConfigError("E002", "THROTTLEKIT['CACHE']", config.cache or "default", reason)
         return
     if not config.cache and family(None) == "unknown":

@@ -32,7 +32,11 @@ def test_policies_lists_values_and_their_sources():
         "site [enforced] At most 3 in any minute.\n  rate: 3/min (admin)\n  paths: /ok/ (settings)"
         in run("policies")
     )
-    [site] = [policy for policy in run("policies --json") if policy["name"] == "site"]
+    [site] = [
+        policy
+        for policy in run("policies --json --settings=tests.project.settings")
+        if policy["name"] == "site"
+    ]
     assert site["options"]["rate"] == {"value": "3/min", "source": "admin"}
 
 

@@ -46,16 +46,7 @@ class _WithUserNames(ChangeList):
 @admin.register(Denial)
 class DenialAdmin(ReadOnlyPage):
     list_display = [
-        "last_at",
-        "policy",
-        "subject",
-        "outcome",
-        "count",
-        "rate",
-        "ip",
-        "who",
-        "method",
-        "route",
+        "who" if field == "user" else field for field in denials.FIELDS if field != "first_at"
     ]
     list_filter = ["outcome", ("minute", admin.DateFieldListFilter), PolicyFilter]
     fields = denials.FIELDS

@@ -8,7 +8,11 @@ from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.db import connections, router, transaction
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error, connections, router, transaction
+
+# The database is down or not migrated, the app is not installed, or there is no database at all.
+UNUSABLE = (Error, LookupError, ImproperlyConfigured)
 
 
 def model(name: str) -> Any:

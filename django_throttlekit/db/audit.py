@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from django.db import Error, connections, transaction
+from django.db import connections, transaction
 
 from django_throttlekit.background import Repeater
 from django_throttlekit.core import clock
-from django_throttlekit.db.access import moment, session
+from django_throttlekit.db.access import UNUSABLE, moment, session
 from django_throttlekit.errors import log_seldom
 
 MAX_ROWS = 10_000
@@ -75,7 +75,7 @@ class Audit:
         try:
             if batch:
                 write(batch)
-        except (Error, LookupError) as error:
+        except UNUSABLE as error:
             log_seldom("audit", "Denials cannot be written yet (%r).", error, every=600)
             with self._lock:
                 newer, self.buffer = self.buffer, batch
@@ -105,7 +105,7 @@ class Audit:
             try:
                 more = prune(self._days, PRUNE_BATCH) == PRUNE_BATCH
                 self._prune_at = 0 if more else time.monotonic() + PRUNE
-            except (Error, LookupError) as error:
+            except UNUSABLE as error:
                 log_seldom("audit", "Old denials cannot be pruned (%r).", error, every=600)
 
 

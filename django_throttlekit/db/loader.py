@@ -5,14 +5,12 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from django.db import Error
-
 from django_throttlekit import metrics
 from django_throttlekit.background import Repeater
 from django_throttlekit.core import clock
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import HIT, LOOK, Algorithm, Charge, Limit
-from django_throttlekit.db.access import moment, session
+from django_throttlekit.db.access import UNUSABLE, moment, session
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.failover import Stores
 from django_throttlekit.policies.overrides import Overrides, Rule
@@ -91,7 +89,7 @@ class Loader:
                 self._news, self._due = news, time.monotonic() + RETRY
                 self.load()
                 self._due = time.monotonic() + RELOAD
-        except (Error, LookupError) as error:
+        except UNUSABLE as error:
             message = (
                 "Stored policies cannot be read (%r). Those known stay in force. Has migrate run?"
             )

@@ -15,15 +15,15 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.step import Write, step
 from django_throttlekit.core.types import Answer, Charge
 from django_throttlekit.errors import log_seldom
-from django_throttlekit.stores.base import Busy, Store, StoreError, attempts
-from django_throttlekit.stores.errands import Errands
+from django_throttlekit.stores.base import Busy, StoreError
+from django_throttlekit.stores.errands import ThreadedStore
 
 # Memcached's clock ticks in seconds, so this lasts from one to two: what a killed worker costs.
 _LOCK_SECONDS = 2
 _SAFE_TO_WRITE = 0.9
 
 
-class CacheStore(Store):
+class CacheStore(ThreadedStore):
     reach, width = "hosts", 8
 
     def __init__(self, backend: type[BaseCache], params: dict[str, Any], timeout: float) -> None:
@@ -37,16 +37,7 @@ class CacheStore(Store):
         build: Any = backend
         self._connect = partial(build, params.get("LOCATION", ""), params)
         self._own = threading.local()
-        self._errands = Errands(timeout, self._disconnect)
-
-    def run(self, op: int, charges: Sequence[Charge]) -> Answer:
-        for _ in attempts():
-            if answer := self._errands.run(partial(self._attempt, op, charges)):
-                return answer
-        raise Busy
-
-    def close(self) -> None:
-        self._errands.close()
+        super().__init__(timeout)
 
     def _attempt(self, op: int, charges: Sequence[Charge]) -> Answer | None:
         try:

@@ -1,7 +1,6 @@
 """Counters in our own table, for projects whose cache is the database."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from django.apps import apps
 from django.db import Error, IntegrityError, connections, transaction
@@ -10,8 +9,8 @@ from django.db.backends.utils import CursorWrapper
 from django_throttlekit.core import clock
 from django_throttlekit.core.step import Write, step
 from django_throttlekit.core.types import Answer, Charge
-from django_throttlekit.stores.base import Busy, Store, StoreError, attempts
-from django_throttlekit.stores.errands import Errands
+from django_throttlekit.stores.base import StoreError
+from django_throttlekit.stores.errands import ThreadedStore
 
 _SWEEP_EVERY = 50  # new rows; each sweep deletes up to four times as many
 
@@ -20,7 +19,7 @@ class _Raced(Exception):
     pass
 
 
-class DatabaseStore(Store):
+class DatabaseStore(ThreadedStore):
     """Reads without locks, and writes only if nothing has changed since.
 
     So a denial never waits, and a write waits for one commit at most. Django's connections belong
@@ -33,20 +32,19 @@ class DatabaseStore(Store):
         self._alias, self._prefix = alias, prefix
         self._model = apps.get_model("django_throttlekit", "Counter")
         self._table = self._model._meta.db_table
-        self._errands = Errands(timeout, lambda: connections[alias].close())
+        super().__init__(timeout)
         self._added = 0
-
-    def run(self, op: int, charges: Sequence[Charge]) -> Answer:
-        for _ in attempts():
-            if answer := self._errands.run(partial(self._attempt, op, charges)):
-                return answer
-        raise Busy
-
-    def close(self) -> None:
-        self._errands.close()
 
     def _attempt(self, op: int, charges: Sequence[Charge]) -> Answer | None:
         connection = connections[self._alias]
+        if connection.connection is None:
+            # Not from the project's pool, which requests can empty, and which we would too.
+            options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
+            connection.settings_dict = {
+                **connection.settings_dict,
+                "OPTIONS": options,
+                "AUTOCOMMIT": True,
+            }
         keys = [self._prefix + charge.key for charge in charges]
         try:
             try:
@@ -69,6 +67,9 @@ class DatabaseStore(Store):
             connection.close()
             raise StoreError(repr(error)) from error
         return now, readings
+
+    def _disconnect(self) -> None:
+        connections[self._alias].close()
 
     def _read(self, keys: list[str]) -> list[bytes | None]:
         marks = ", ".join(["%s"] * len(keys))

@@ -1,12 +1,14 @@
 """A deadline for clients that have none of their own."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from django_throttlekit.stores.base import StoreError
+from django_throttlekit.core.types import Answer, Charge
+from django_throttlekit.stores.base import Busy, Store, StoreError, attempts
 
 T = TypeVar("T")
 _Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
@@ -49,3 +51,27 @@ class Errands:
             except Exception as error:  # raised again in the caller
                 future.set_exception(error)
         self._on_exit()
+
+
+class ThreadedStore(Store):
+    """A store that tries each call on an errand's thread, until it meets no contention."""
+
+    def __init__(self, timeout: float) -> None:
+        self._errands = Errands(timeout, self._disconnect)
+
+    def run(self, op: int, charges: Sequence[Charge]) -> Answer:
+        for _ in attempts():
+            if answer := self._errands.run(partial(self._attempt, op, charges)):
+                return answer
+        raise Busy
+
+    def close(self) -> None:
+        self._errands.close()
+
+    def _attempt(self, op: int, charges: Sequence[Charge]) -> Answer | None:
+        """None if another worker was in the way, and nothing was written."""
+        raise NotImplementedError
+
+    def _disconnect(self) -> None:
+        """Close this thread's connection."""
+        raise NotImplementedError

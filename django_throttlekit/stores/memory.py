@@ -1,7 +1,7 @@
 """Counters in this process's memory."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from django_throttlekit.core import clock
@@ -17,16 +17,16 @@ _FIRST_SWEEP = 1024
 class MemoryStore(Store):
     name, reach = "memory", "process"
 
-    def __init__(self, bound: int = MAX_COUNTERS, now: Callable[[], int] = clock.now) -> None:
+    def __init__(self, bound: int = MAX_COUNTERS) -> None:
         self.counters: dict[str, tuple[int, bytes]] = {}  # the least recently written first
-        self._bound, self._now = bound, now
+        self._bound = bound
         self._sweep_at = min(_FIRST_SWEEP, bound)
         self._lock = threading.Lock()
 
     def run(self, op: int, charges: Sequence[Charge]) -> Answer:
         keys = [charge.key for charge in charges]
         with self._lock:
-            counters, now = self.counters, self._now()
+            counters, now = self.counters, clock.now()
             values = [counters[key][1] if key in counters else None for key in keys]
             readings, writes = step(op, charges, values, now)
             for index, expires, value in writes:

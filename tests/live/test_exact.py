@@ -44,8 +44,9 @@ def test_1600_concurrent_tries_admit_exactly_100(request, server, store):
         assert_healthy(site)
 
 
-def test_the_race_holds_on_postgresql_with_views_that_roll_back(request, postgres):
-    database = {"default": postgres.database(ATOMIC_REQUESTS=True, CONN_MAX_AGE=60)}
+@pytest.mark.parametrize("more", [{"CONN_MAX_AGE": 60}, {"OPTIONS": {"pool": {"min_size": 2}}}])
+def test_the_race_holds_on_postgresql_with_views_that_roll_back(request, postgres, more):
+    database = {"default": postgres.database(ATOMIC_REQUESTS=True, **more)}
     with Site(DATABASES=database, **caches("database", request)) as site:
         assert site.flood("/race/", 1600) == {200: 100, 429: 1500}
         assert postgres.query(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -17,6 +17,7 @@ from django_throttlekit.core.rates import parse_duration
 from django_throttlekit.db import audit
 from django_throttlekit.db.access import moment
 from django_throttlekit.errors import ConfigError
+from django_throttlekit.management import arguments
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.operations import denials, overrides, policies, targets
 from django_throttlekit.operations.explain import explain
@@ -26,93 +27,12 @@ from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.replay import logs, report
 from django_throttlekit.replay.run import Replay
 
-_TRIAL_OPTIONS = (
-    "rate",
-    "paths",
-    "views",
-    "exclude",
-    "method",
-    "key",
-    "algorithm",
-    "burst",
-    "count_if",
-    "penalty",
-)
-
-
-class _Parser(CommandParser):
-    def error(self, message: str) -> NoReturn:
-        if self.called_from_command_line:
-            self.exit(2, f"{self.prog}: {message}\n")  # one line, without the usage
-        raise CommandError(message)
-
 
 class Command(BaseCommand):
     help = "Shows and changes rate limits, and replays access logs through them."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.__class__ = _Parser
-        commands = parser.add_subparsers(dest="command", required=True)
-
-        def add(
-            name: str, summary: str, *, listing: bool = False, target: bool | None = None
-        ) -> Any:
-            sub = commands.add_parser(name, help=summary, description=summary)
-            if listing:
-                sub.add_argument("--json", action="store_true", help=_("print JSON"))
-            if target is not None:
-                who = sub.add_mutually_exclusive_group(required=target)
-                who.add_argument("--ip", help=_("an address or a network"))
-                who.add_argument("--user", help=_("a user's name, email or ID"))
-                who.add_argument("--key", help=_("a key's value, such as an API key"))
-                who.add_argument("--subject", help=_("a subject, as a denial shows it"))
-                sub.add_argument("--policy", default="", help=_("one policy; by default all"))
-            return sub
-
-        add("policies", _("List every policy, and where each value comes from."), listing=True)
-
-        sub = add("explain", _("Show what applies to a request, spending nothing."), listing=True)
-        sub.add_argument("request", nargs="+", metavar="[METHOD] PATH")
-        sub.add_argument("--method", default="GET")
-        sub.add_argument("--ip", default="192.0.2.1", help=_("the client's address"))
-        sub.add_argument("--user", help=_("a user's name, email or ID"))
-        sub.add_argument("--key", default="", help=_("a key's value, such as an API key"))
-
-        block = add("block", _("Refuse a client."), target=True)
-        allow = add("allow", _("Lift a client's limits, or give it another rate."), target=True)
-        allow.add_argument("--rate", help=_("the rate to give, in place of no limit"))
-        for sub in block, allow:
-            sub.add_argument(
-                "--for", dest="duration", help=_("how long, such as 1h; by default for good")
-            )
-            sub.add_argument("--note", default="")
-
-        sub = add("unblock", _("Remove a client's blocks."), target=True)
-        sub.add_argument("--all", action="store_true", help=_("remove its other overrides too"))
-        add("reset", _("Forget what a client has spent."), target=True)
-
-        sub = add("denials", _("List denials, newest first."), listing=True, target=False)
-        sub.add_argument("--since", help=_("how far back, such as 2h"))
-        sub.add_argument("--limit", default="50")
-
-        sub = add("prune", _("Delete old denials now."))
-        sub.add_argument("--days", help=_("the days to keep; by default AUDIT_DAYS"))
-
-        sub = add(
-            "replay", _("Run access logs through the policies, or a trial one."), listing=True
-        )
-        sub.add_argument(
-            "logs",
-            nargs="+",
-            metavar="LOG",
-            help=_("a file, plain or gzip, or - for standard input"),
-        )
-        for option in _TRIAL_OPTIONS:
-            sub.add_argument(
-                f"--{option.replace('_', '-')}",
-                action="append",
-                help=_("an option of the trial policy"),
-            )
+        arguments.add_to(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
         self._json = options.get("json", False)
@@ -276,7 +196,11 @@ class Command(BaseCommand):
 
     def _replay(self, options: dict[str, Any]) -> None:
         live = runtime.current()
-        trial = {option: ",".join(options[option]) for option in _TRIAL_OPTIONS if options[option]}
+        trial = {
+            option: ",".join(options[option])
+            for option in arguments.TRIAL_OPTIONS
+            if options[option]
+        }
         if trial:
             where = {} if trial.keys() & {"paths", "views"} else {"paths": "/*"}
             policy = Policy.build("trial", {**where, **trial}, "trial")

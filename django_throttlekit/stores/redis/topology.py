@@ -121,7 +121,8 @@ class Cluster(Topology):
         pools = [valkey.ConnectionPool.from_url(url, **given) for url in client._server]
         self._build, self._timeout = _builder(pools[0], timeout), timeout
         self._nodes = {}
-        self._owners: list[Node] = []
+        self._owners: list[Node] = []  # of each slot
+        self._turn = 0
         for pool in pools:
             self.at(pool.connection_kwargs["host"], pool.connection_kwargs.get("port", 6379))
 
@@ -138,13 +139,13 @@ class Cluster(Topology):
         self._owners = []
 
     def close(self) -> None:
+        self._turn += 1  # after a failure, ask another node for the map
         self.forget()
         super().close()
 
     def _map(self) -> list[Node]:
-        # The node asked goes to the back of the line, so the next try skips one that is dead.
-        name = next(iter(self._nodes))
-        asked = self._nodes[name] = self._nodes.pop(name)
+        nodes = list(self._nodes.values())
+        asked = nodes[self._turn % len(nodes)]
         connection = asked.build()
         try:
             connection.send_command("CLUSTER", "SLOTS")
