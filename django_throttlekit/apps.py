@@ -9,10 +9,10 @@ class ThrottlekitConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from django_throttlekit import checks, runtime
+        from django_throttlekit import checks, shutdown
 
         register(checks.check, "throttlekit")
-        runtime.flush_on_sigterm()
+        shutdown.watch_uvicorn()
         if apps.is_installed("drf_spectacular"):
             from django_throttlekit.web import openapi
 

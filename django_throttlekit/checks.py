@@ -11,7 +11,8 @@ from django.utils.module_loading import import_string
 from django_throttlekit import conf, inventory, runtime
 from django_throttlekit.errors import ConfigError, unknown
 from django_throttlekit.policies import registry
-from django_throttlekit.policies.policy import Policy, Use
+from django_throttlekit.policies.options import hooks_in
+from django_throttlekit.policies.policy import Changes, Policy, Use, read_options
 from django_throttlekit.policies.routing import Globs, Router
 from django_throttlekit.stores.selection import choose, family
 from django_throttlekit.web.views import Route, drf_class, routes
@@ -67,6 +68,7 @@ def _project(config: conf.Config) -> list[ConfigError]:
         *_middleware(config),
         *_views(config, urls),
         *_policies(config, declared),
+        *_changes(config, urls),
         *_leftovers(),
     ]
 
@@ -149,9 +151,25 @@ def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigErr
             policy.check_size(store.max_bytes, store.name)
             registry.check_agree(policy, config.policies.get(policy.name, policy))
             for hook in policy.hooks:
-                hook.call  # noqa: B018  imports it now
+                hook.check()
         except ConfigError as error:
             yield error
+
+
+def _changes(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
+    """What decorators change in the policies that they name."""
+    router = Router((policy, Use(name)) for name, policy in config.policies.items())
+    for route in urls:
+        for use in inventory.uses_at(route.view):
+            changes, where = use.changes or Changes(), f"@ratelimit on {route.name}"
+            for hook in hooks_in(tuple(read_options(changes, where).values())):
+                hook.check()
+            if changes.keys() == {"cost"} and Use(use.policy) in router.at(route.path, route.name):
+                reason = (
+                    f"The middleware has charged {use.policy!r} by then, at its own cost. "
+                    "Exclude this view from the policy, or give the policy a cost callable."
+                )
+                yield ConfigError("E008", f"{where}['cost']", changes["cost"], reason)
 
 
 def _leftovers() -> Iterator[ConfigError]:

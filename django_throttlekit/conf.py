@@ -96,7 +96,7 @@ def _hook(value: object, where: str) -> Hook:
 
 def _tier(value: object, where: str) -> Hook:
     hook = _hook(value, where)
-    hook.call  # noqa: B018  imports it now
+    hook.check()
     return hook
 
 
@@ -146,7 +146,7 @@ def _policy(name: str, options: object) -> Policy:
         raise ConfigError("E002", where, options, 'Give its options, such as {"rate": "100/min"}.')
     policy = Policy.build(name, options, where)
     for hook in policy.hooks:
-        hook.call  # noqa: B018  imports it now
+        hook.check()
     return policy
 
 

@@ -33,12 +33,14 @@ _MAY_CHANGE = (
     "method",
 )  # of a named policy; the rest would give its counters two limits
 _naming = threading.RLock()
+_first_at: dict[object, Policy] = {}
 
 
 class _Stack(NamedTuple):
     wrapper: Callable[[], Any]  # a weak reference; `wraps` copies this record to outer decorators
     view: Any
     uses: tuple[Use, ...]
+    depth: int  # how many of our decorators it has, also beyond others
 
 
 class ratelimit:
@@ -63,7 +65,7 @@ class ratelimit:
             rate, policy = ..., rate
         self._options = with_rate(rate, given)
         self._policy, self._group, self._block = policy, group, bool(block)
-        self._by_method: dict[tuple[type, Any], tuple[Use, ...]] = {}
+        self._by_method: dict[object, tuple[Use, ...]] = {}
         read_options(self._options, "@ratelimit")
         for option in self._options.keys() & {"paths", "views", "exclude"}:
             reason = "A decorator applies where it stands. This option belongs in settings."
@@ -80,50 +82,69 @@ class ratelimit:
             return view  # method_decorator tries each decorator on a dummy
         bound = inspect.unwrap(view, stop=lambda inner: isinstance(inner, partial))
         is_async, drf = iscoroutinefunction(view), drf_class(view)
+        stack = getattr(view, "_ratelimits", None)
+        depth = stack.depth if stack else 0
         if isinstance(bound, partial) and inspect.ismethod(bound.func):
-            # method_decorator decorates anew on each request, so the policy is kept from the first.
             cls, method = type(bound.func.__self__), bound.func.__func__
-            uses = self.on_method(cls, method, adjacent=view is bound)
+            uses = self.on_method(cls, method, depth)[: None if view is bound else 1]
             if method.__name__ == "dispatch":
                 is_async = is_async or getattr(cls, "view_is_async", False)
                 drf = cls if hasattr(cls, "check_throttles") else None
         else:
-            uses = (self._use(_dotted_path(view)),)
-        stack = getattr(view, "_ratelimits", None)
+            path = _dotted_path(view)
+            uses = (self._use(path, (path, depth) if _during_request() else None),)
         if stack and stack.wrapper() is view:  # stacked decorators make one store call
             view, uses = stack.view, uses + stack.uses
         wrapper = wraps(view)((_async_wrapper if is_async else _sync_wrapper)(view, uses, drf))
-        vars(wrapper)["_ratelimits"] = _Stack(weakref.ref(wrapper), view, uses)
+        vars(wrapper)["_ratelimits"] = _Stack(weakref.ref(wrapper), view, uses, depth + 1)
         return wrapper  # type: ignore[return-value]
 
-    def on_method(self, cls: type, method: Any, adjacent: bool = True) -> tuple[Use, ...]:
+    def on_method(self, cls: type, method: Any, depth: int) -> tuple[Use, ...]:
         """This decorator's use on a method, then those of the decorators right below it."""
-        key = (cls, method)
-        if key not in self._by_method:
+        place = (cls, method, depth)
+        if place not in self._by_method:  # method_decorator decorates anew on each request
             with _naming:
-                if key not in self._by_method:
-                    below = uses_on_method(cls, method)
-                    own = self._use(f"{cls.__module__}.{cls.__name__}.{method.__name__}")
-                    self._by_method[key] = (own, *below)
-        return self._by_method[key] if adjacent else self._by_method[key][:1]
+                below = uses_on_method(cls, method)
+                own = self._use(f"{cls.__module__}.{cls.__name__}.{method.__name__}", place)
+                self._by_method.setdefault(place, (own, *below))
+        return self._by_method[place]
 
-    def _use(self, path: str) -> Use:
-        where = f"@ratelimit on {path}"
+    def _use(self, path: str, place: object) -> Use:
+        """`place` is given where each request decorates again, and must get the same name."""
         if isinstance(self._policy, str):
             return Use(self._policy.strip(), self._block, Changes(self._options) or None)
-        if self._policy:
-            policy = self._policy.changed(self._options, where) if self._options else self._policy
-            return Use(registry.declare_shared(policy), self._block)
-        build = partial(Policy.build, options=self._options, where=where)
-        if self._group is not None:
-            return Use(
-                registry.declare_shared(build(self._group, hidden="." in str(self._group))),
-                self._block,
-            )
-        return Use(
-            registry.declare_apart(path[-(MAX_NAME - 8) :], partial(build, hidden=True)),
-            self._block,
-        )
+        where = f"@ratelimit on {path}"
+        hidden = self._group is None or "." in str(self._group)
+        build = partial(Policy.build, options=self._options, where=where, hidden=hidden)
+        with _naming:
+            first = _first_at.get(place)
+            if self._policy:
+                policy = (
+                    self._policy.changed(self._options, where) if self._options else self._policy
+                )
+            elif self._group is not None:
+                policy = build(self._group)
+            elif first:
+                policy = build(first.name)
+            else:
+                policy = registry.declare_apart(path[-(MAX_NAME - 8) :], build)
+            if not first:
+                registry.declare_shared(policy)
+                if place:
+                    _first_at[place] = policy
+        return Use(policy, self._block)
+
+
+def _during_request() -> bool:
+    """Whether a view is being decorated by another view, and not as its module loads."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        if "request" in frame.f_code.co_varnames + frame.f_code.co_cellvars and hasattr(
+            frame.f_locals.get("request"), "META"
+        ):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def uses_on_method(cls: type, method: Any) -> tuple[Use, ...]:
@@ -135,9 +156,10 @@ def uses_on_method(cls: type, method: Any) -> tuple[Use, ...]:
         return ()
     inside = inspect.getclosurevars(method).nonlocals
     uses: tuple[Use, ...] = uses_on_method(cls, inside["method"])
+    depth = getattr(getattr(inside["method"], "_ratelimits", None), "depth", 0)
     for decorator in inside["decorators"]:  # innermost first
         if isinstance(decorator, ratelimit):
-            uses = decorator.on_method(cls, inside["method"])[:1] + uses
+            uses, depth = decorator.on_method(cls, inside["method"], depth)[:1] + uses, depth + 1
         else:
             uses = ()
     return uses

@@ -45,17 +45,17 @@ class Throttle(throttling.BaseThrottle):
         visit = restframework.visit_of(live, request, view)
         if type(self) in visit.throttled:
             return True
-        uses = self.uses(request, view)
+        together = []
         if _may_have_others(view):
             # One with an `allow_request` of its own may exempt the request, so it decides alone.
-            for other in view.get_throttles():
-                kind = type(other)
-                if kind.allow_request is Throttle.allow_request and kind not in (
-                    type(self),
-                    *visit.throttled,
-                ):
-                    uses = (*uses, *other.uses(request, view))
-                    visit.throttled += (kind,)
+            stock = [
+                t for t in view.get_throttles() if type(t).allow_request is Throttle.allow_request
+            ]
+            together = [throttle for throttle in stock if type(throttle) not in visit.throttled]
+            visit.throttled += tuple(map(type, together))
+        uses = () if type(self) in visit.throttled else self.uses(request, view)
+        for throttle in together:
+            uses = (*uses, *throttle.uses(request, view))
         refusal = restframework.apply(live, visit, uses)
         if refusal:
             self._wait = retry_after(refusal.decision.retry_after)

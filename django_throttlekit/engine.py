@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
 
-from django_throttlekit import metrics, runtime, verdict
+from django_throttlekit import metrics, runtime, shutdown, verdict
 from django_throttlekit.core import clock
 from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.rates import Rate
@@ -45,7 +45,7 @@ def ready() -> Runtime:
 async def aready() -> Runtime:
     live = runtime.current()
     if not live.loader.warm and live.enabled:
-        runtime.flush_on_sigterm()
+        shutdown.watch_uvicorn()
         await sync_to_async(live.refresh, thread_sensitive=live.testing)()
     return live
 
@@ -59,7 +59,7 @@ def decide(live: Runtime, visit: Visit, uses: Sequence[Use], op: int = HIT) -> R
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, live.stores.run(op, plan.charges), denials)
-    if (denials or metrics.on) and op & HIT and _record(plan, refusal, denials):
+    if (denials or metrics.on) and op == HIT and _record(plan, refusal, denials):
         _tell(plan, denials)
     return refusal
 
@@ -77,7 +77,7 @@ async def adecide(
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, await _acharge(plan, op), denials)
-    if (denials or metrics.on) and op & HIT and _record(plan, refusal, denials):
+    if (denials or metrics.on) and op == HIT and _record(plan, refusal, denials):
         await sync_to_async(_tell)(plan, denials)
     return refusal
 

@@ -7,11 +7,12 @@ from django.conf import settings
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.calendar import period_ends
+from django_throttlekit.core.rates import MAX_QUOTA
 from django_throttlekit.core.types import Algorithm, Charge, make_charge
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Client
-from django_throttlekit.policies.hooks import NOT_YET, Hook, NeedsUser
+from django_throttlekit.policies.hooks import NOT_YET, Hook, NeedsUser, swapped
 from django_throttlekit.policies.options import tier_name, whole
 from django_throttlekit.policies.overrides import ALLOW, ANY_POLICY, BLOCK, Rule
 from django_throttlekit.policies.policy import Limits, Policy, Use
@@ -67,19 +68,16 @@ class Plan:
 
     def _fill_before_drf(self) -> None:
         """DRF has not authenticated yet, so a policy that asks for the user must wait for it."""
-        known = vars(self.request)
-        user = known.get("user")
-        known["user"] = NOT_YET
-        try:
+        with swapped(self.request, "user", NOT_YET):
             for use, policy in self.wanted:
                 try:
                     self._add(use, policy)
                 except NeedsUser:
+                    # A blocked address must not get as far as having its credentials checked.
+                    rule = self.overrides and self._override(policy.name, self.client.subject)
+                    if rule and rule.action == BLOCK and use.block and not policy.dry_run:
+                        self.blocks += (Block(policy, self.client.subject, rule),)
                     self.visit.handed += (use,)
-        finally:
-            known["user"] = user
-            if user is None:
-                del known["user"]
 
     def _add(self, use: Use, policy: Policy) -> None:
         subject = use.subject or (
@@ -88,7 +86,7 @@ class Plan:
         limits = self._limits(use, policy) if policy.varies else policy.limits
         cost = policy.cost if use.cost is None else use.cost
         if isinstance(cost, Hook):
-            cost = cost.ask(policy.name, self.request, lambda value: whole(value, 0), 1)
+            cost = cost.ask(policy.name, self.request, _cost, 1)
         soft, rule = policy.dry_run or not use.block, None
         if self.overrides and (rule := self._override(policy.name, subject)):
             if rule.action == BLOCK:
@@ -130,7 +128,7 @@ class Plan:
             return "" if hook else "user" if subjects.user_id(use.subject or "") else "anonymous"
         if hook:
             return str(hook.ask(policy.name, self.request, tier_name, ""))
-        return "user" if subjects.of_user(getattr(self.request, "user", None)) else "anonymous"
+        return "user" if subjects.of_request_user(self.request) else "anonymous"
 
     def _override(self, name: str, subject: str) -> Rule | None:
         overrides = self.overrides
@@ -141,28 +139,37 @@ class Plan:
 
     def _block_everywhere(self) -> None:
         """A blocked client is refused also where no enforced policy applies."""
-        for policy, _, _ in self.applied:
-            if not policy.dry_run:
+        for use, policy in self.wanted:
+            if not policy.dry_run and (use.block or not self.visit.handed):
                 return
-        rule = None if self.visit.handed else self._override(ANY_POLICY, self.client.subject)
+        rule = self._override(ANY_POLICY, self.client.subject)
         if rule and rule.action == BLOCK:
             self.blocks += (Block(None, self.client.subject, rule),)
 
     def _once_each(self) -> None:
         """Charge a counter once a request. If two uses name it together, the stricter stands."""
-        met = {(c.subject, c.limit.counter): reading.over for c, reading, _ in self.visit.charged}
+        met = {(c.subject, c.limit.counter): (c, reading) for c, reading, _ in self.visit.charged}
         chosen: dict[tuple[str, str], Charge] = {}
+        joined = {}
         for charge in self.charges:
             key = charge.subject, charge.limit.counter
-            if key in met and (charge.soft or not met[key]):
-                continue
-            other = chosen.setdefault(key, charge)
-            if other is not charge and (charge.soft, charge.limit.capacity) < (
-                other.soft,
-                other.limit.capacity,
-            ):
-                chosen[key] = charge
+            if key in met and (charge.soft or not met[key][1].over):
+                if charge.cost > met[key][0].cost:
+                    message = "A cost for the policy %r is ignored: it was charged already."
+                    log_seldom((message, charge.policy.name), message, charge.policy.name)
+            elif (other := chosen.setdefault(key, charge)) is not charge:
+                chosen[key] = min(other, charge, key=lambda c: (c.soft, c.limit.capacity, -c.cost))
+                if other.soft == charge.soft:
+                    joined[charge.group] = other.group
         self.charges = list(chosen.values())
+        if joined:  # uses that share a penalty are one group, and it comes after all their rates
+            self.charges = [c._replace(group=joined.get(c.group, c.group)) for c in self.charges]
+            self.charges.sort(key=lambda c: (c.limit.slots, c.limit.algorithm is Algorithm.PENALTY))
+
+
+def _cost(value: object) -> int:
+    # One too large to count is still too large to pass.
+    return MAX_QUOTA + 1 if isinstance(value, int) and value > MAX_QUOTA else whole(value, 0)
 
 
 def _rerated(policy: Policy, rule: Rule, limits: Limits) -> Limits:

@@ -1,17 +1,15 @@
 """What a process holds: its configuration, stores, snapshot and audit, built on first use."""
 
-import atexit
 import os
-import signal
 import sys
 import threading
-from types import FrameType
+from contextlib import ExitStack
 from typing import Any
 
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from django_throttlekit import conf, metrics
+from django_throttlekit import conf, metrics, shutdown
 from django_throttlekit.db.audit import Audit
 from django_throttlekit.db.loader import Loader
 from django_throttlekit.failover import Stores
@@ -58,6 +56,7 @@ class Runtime:
             self.loader.load_for_test()
         else:
             self.audit.repeater.start()
+            shutdown.watch_pool_worker()
             self.loader.warm_up()
 
     def close(self) -> None:
@@ -99,47 +98,31 @@ def _on_setting_changed(setting: str, **kwargs: Any) -> None:
         discard()
 
 
+_forking = threading.local()
+
+
 def _before_fork() -> None:
-    # SQLite forbids carrying a connection across a fork.
+    _forking.pause = ExitStack()
     for breaker in _current.stores.all if _current else ():
         if isinstance(breaker.store, EmbeddedStore):
-            breaker.store.close()
+            _forking.pause.enter_context(breaker.store.closed())
 
 
-def _after_fork() -> None:
+def _in_child() -> None:
     # The child has none of the threads, and must not use the parent's sockets or its audit.
     global _current, _lock
     _current, _lock = None, threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _forking.pause.close(),
+        after_in_child=_in_child,
+    )
 
 
-@atexit.register
-def _flush() -> None:
+@shutdown.on_stop
+def _write_audit() -> None:
     if _current:
         _current.audit.drain()
-
-
-_handler: object = None
-
-
-def flush_on_sigterm() -> None:
-    """Uvicorn ends a graceful stop by raising SIGTERM again, so `atexit` never runs."""
-    global _handler
-    if "uvicorn" not in sys.modules or threading.current_thread() is not threading.main_thread():
-        return
-    previous = signal.getsignal(signal.SIGTERM)
-    if previous is _handler or previous in (None, signal.SIG_IGN):
-        return
-
-    def handler(number: int, frame: FrameType | None) -> None:
-        _flush()
-        if callable(previous):
-            previous(number, frame)
-        else:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    signal.signal(signal.SIGTERM, _handler := handler)

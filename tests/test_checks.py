@@ -178,3 +178,12 @@ def test_a_leftover_setting_gets_a_warning_that_names_ours(settings):
 def test_an_unknown_default_cache_gets_a_warning(settings):
     settings.CACHES = {"default": {"BACKEND": "tests.support.backend.ForeignCache"}}
     assert [code for code, _ in found()] == ["W003"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"), [({"key": "no.such.key"}, "E006"), ({"cost": 5}, "E008")]
+)
+def test_what_a_decorator_changes_in_a_named_policy_is_checked(configure, mount, changes, code):
+    configure(api={"rate": "9/min", "paths": "/*"})
+    mount(a=ratelimit(policy="api", **changes)(ok))
+    assert [number for number, _ in found()] == [code]

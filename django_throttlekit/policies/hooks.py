@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
@@ -24,6 +25,30 @@ def _too_early() -> NoReturn:
 
 
 NOT_YET: Any = SimpleLazyObject(_too_early)  # stands in for `request.user` until then
+
+
+@contextmanager
+def swapped(request: Any, name: str, value: object) -> Iterator[None]:
+    known = vars(request)
+    before = {name: known[name]} if name in known else {}
+    known[name] = value
+    try:
+        yield
+    finally:
+        del known[name]
+        known.update(before)
+
+
+def _run_async(function: Callable[..., Any], *args: Any) -> Any:
+    request = args[-1]
+    if vars(request).get("user") is not NOT_YET and "_request" not in vars(request):
+        return async_to_sync(function)(*args)
+
+    async def auser() -> Any:  # Django's own knows only of the session, and not of DRF
+        return request.user
+
+    with swapped(request, "auser", auser):
+        return async_to_sync(function)(*args)
 
 
 def is_hook(value: object) -> bool:
@@ -66,13 +91,17 @@ class Hook:
     def call(self) -> Callable[[str, Any], Any]:
         function = self.function
         if iscoroutinefunction(function):
-            function = lambda *args: async_to_sync(self.function)(*args)  # noqa: E731
+            function = partial(_run_async, function)
         if self.takes(1):
             return lambda group, value: function(value)
         if self.takes(2):
             return function
         reason = "It must take one argument, or (group, request)."
         raise ConfigError("E006", self.where, self.target, reason)
+
+    def check(self) -> object:
+        """Import it now, and see that it takes the right arguments."""
+        return self.call
 
     def ask(self, group: str, value: Any, read: Callable[[Any], T], fallback: T) -> T:
         """`read` the callable's answer. If either fails, log it and go on with `fallback`."""

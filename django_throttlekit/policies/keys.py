@@ -1,5 +1,6 @@
 """Keys: how a policy finds the subject of a request."""
 
+import codecs
 import io
 import json
 import re
@@ -7,9 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.core.exceptions import BadRequest, RequestDataTooBig, SuspiciousOperation
 from django.http import QueryDict
-from django.http.multipartparser import MultiPartParserError
+from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from django.http.request import RawPostDataException
 
 from django_throttlekit.errors import gettext as _
@@ -94,37 +96,55 @@ def _url(request: Any, name: str) -> str | None:
 
 
 def _post(request: Any, name: str) -> str | None:
-    fields = _fields(request)
-    value = fields.get(name) if isinstance(fields, dict) else None
-    usable = isinstance(value, str | int | float) and not isinstance(value, bool)
-    return subjects.typed(str(value)) if usable else None
+    for read in _body_readers(request):
+        with suppress(*_UNREADABLE):
+            fields = read(getattr(request, "_request", request))
+            value = fields.get(name) if isinstance(fields, dict) else None
+            if isinstance(value, str | int | float) and not isinstance(value, bool):
+                return subjects.typed(str(value))
+    return None
 
 
-def _fields(request: Any) -> object:
-    """The body's fields as the view will see them, read so that the view can still read them."""
-    parsed = vars(request).get("_full_data")  # by DRF
-    if isinstance(parsed, dict):
-        return parsed
-    request = getattr(request, "_request", request)
-    media = (request.content_type or "").lower()
-    if media == "application/x-www-form-urlencoded":
-        return QueryDict(request.body, encoding=request.encoding)
-    if media != "multipart/form-data":
-        # Whatever type it claims, since many views call json.loads without looking.
-        return json.loads(
-            request.body.decode(request.encoding) if request.encoding else request.body
-        )
-    with suppress(RequestDataTooBig, RawPostDataException):
-        body = request.body  # now it is kept, and the view may read it after request.POST
-        if request.method != "POST":
-            return request.parse_file_upload(request.META, io.BytesIO(body))[0]
-    return request.POST
+def _body_readers(request: Any) -> list[Callable[[Any], object]]:
+    """The ways that the view may read the body, likeliest first. Each leaves it readable.
+
+    The declared type is only a hint: DRF accepts wildcards, and many views call json.loads.
+    """
+    if isinstance(parsed := vars(request).get("_full_data"), dict):  # by DRF
+        return [lambda request: parsed]
+    media = request.META.get("CONTENT_TYPE", "").partition(";")[0].strip().lower()
+    if media.startswith("multipart/"):
+        return [_multipart, _json]
+    return [_form, _json] if media.endswith("/x-www-form-urlencoded") else [_json, _form]
+
+
+def _charset(request: Any) -> str:
+    charset = codecs.lookup(request.encoding or settings.DEFAULT_CHARSET).name
+    if charset in ("punycode", "idna"):  # a client could tie up a worker: they take quadratic time
+        raise LookupError(charset)
+    return charset
+
+
+def _json(request: Any) -> object:
+    return json.loads(request.body.decode(_charset(request)) if request.encoding else request.body)
+
+
+def _form(request: Any) -> object:
+    return QueryDict(request.body, encoding=_charset(request))
+
+
+def _multipart(request: Any) -> object:
+    charset = _charset(request)
+    try:
+        return MultiPartParser(request.META, io.BytesIO(request.body), [], charset).parse()[0]
+    except (RequestDataTooBig, RawPostDataException):  # a large upload, or one that has been read
+        return request.POST
 
 
 _READERS: dict[str, Callable[[Any, str], str | None]] = {
     "ip": lambda request, name: None,
     "global": lambda request, name: subjects.GLOBAL,
-    "user": lambda request, name: subjects.of_user(getattr(request, "user", None)),
+    "user": lambda request, name: subjects.of_request_user(request),
     "header": lambda request, name: subjects.opaque(request.META.get(meta_name(name))),
     "get": lambda request, name: subjects.opaque(request.GET.get(name)),
     "post": _post,

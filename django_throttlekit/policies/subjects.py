@@ -20,6 +20,7 @@ from django.conf import settings
 from django.db.models import Model
 from django.utils.functional import LazyObject
 
+from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies.addresses import Addressing
 
 GLOBAL = "global"
@@ -58,8 +59,19 @@ def of_user(user: Any) -> str | None:
     if not getattr(user, "is_authenticated", False):
         return None
     # Token authentication may give users that are not models.
-    pk = getattr(user, "pk", None)
-    return _readable("user", getattr(user, "id", user) if pk is None else pk)
+    for name in "pk", "id", "username":
+        if (value := getattr(user, name, None)) is not None:
+            return _readable("user", value)
+    log_seldom(type(user), "A %s has no pk, id or username, so it counts by address.", type(user))
+    return None
+
+
+def of_request_user(request: Any) -> str | None:
+    try:
+        return of_user(getattr(request, "user", None))
+    except Exception:  # the database is down, or a backend chokes on a cookie
+        log_seldom("user", "The user could not be loaded, and counts by address.", trace=True)
+        return None
 
 
 def user_id(subject: str) -> str:

@@ -49,12 +49,14 @@ class CacheStore(ThreadedStore):
                 self._disconnect()
                 cache = self._own.cache = self._connect()
                 answer, writes = _read(cache, op, charges, keys)
-            if any(len(value or b"") > self.max_bytes for _, _, value in writes):
+            if any(
+                len(value or b"") > self.max_bytes and not charges[i].soft for i, _, value in writes
+            ):
                 # Start-up refuses such a rate, but a callable or an override can still give one.
                 log_seldom("oversized", "An exact log has filled its item. Use sliding_counter.")
                 raise Busy
             # A denial writes nothing and so takes no lock: a flood cannot keep others waiting.
-            return _locked(cache, op, charges, keys) if writes else answer
+            return _locked(cache, op, charges, keys, self.max_bytes) if writes else answer
         except Busy:
             raise
         except Exception as error:  # a backend can raise anything
@@ -74,7 +76,9 @@ def _read(
     return (now, readings), writes
 
 
-def _locked(cache: BaseCache, op: int, charges: Sequence[Charge], keys: list[str]) -> Answer | None:
+def _locked(
+    cache: BaseCache, op: int, charges: Sequence[Charge], keys: list[str], most: int
+) -> Answer | None:
     held, started = [], time.monotonic()
     try:
         for lock in sorted({f"tk:{{{charge.subject}}}lock" for charge in charges}):
@@ -92,7 +96,9 @@ def _locked(cache: BaseCache, op: int, charges: Sequence[Charge], keys: list[str
             ttl = max(expires - answer[0], clock.MANUAL_TTL if clock.manual else 0)
             if value is None:
                 cache.delete(keys[index])
-            elif cache.set_many({keys[index]: value}, math.ceil(ttl / 1000) + 1):
+            elif len(value) <= most and cache.set_many(
+                {keys[index]: value}, math.ceil(ttl / 1000) + 1
+            ):
                 raise ConnectionError("the cache refused a write")
         return answer
     finally:

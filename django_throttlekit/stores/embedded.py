@@ -5,8 +5,8 @@ import sqlite3
 import stat
 import tempfile
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from django_throttlekit.core import clock
@@ -52,6 +52,13 @@ class EmbeddedStore(Store):
             if self._db:
                 self._db.close()
                 self._db = None
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """SQLite forbids carrying a connection across a fork."""
+        with self._lock:
+            self.close()
+            yield
 
     def _run(self, op: int, charges: Sequence[Charge]) -> Answer:
         # SQLite's own waiting sleeps up to 100 ms at a time, and cannot tell busy from stuck.

@@ -119,3 +119,18 @@ def test_the_database_side_passes_on_postgresql_with_uuid_users(postgres, routed
         text=True,
     )
     assert done.returncode == 0, done.stdout[-4000:]
+
+
+def test_a_pool_worker_writes_its_denials_before_it_exits():
+    code = """
+import multiprocessing
+from django_throttlekit import limiter
+worker = multiprocessing.get_context("fork").Process(
+    target=lambda: [limiter.hit("none", "a") for _ in range(50)]
+)
+worker.start()
+worker.join()
+print(sum(Denial.objects.values_list("count", flat=True)))
+"""
+    with Site(workers=1, THROTTLEKIT=NONE) as site:
+        assert site.shell(code) == "50"

@@ -1,9 +1,11 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.http import HttpResponse
 from django.test.client import BOUNDARY, MULTIPART_CONTENT, encode_multipart
+from django.utils.functional import SimpleLazyObject
 
 from django_throttlekit import ratelimit
 from tests.project.views import ok
@@ -168,3 +170,51 @@ def test_the_body_and_session_are_left_alone_unless_a_policy_needs_them(configur
         )
     )
     assert client.post("/a/", {"a": 1}).content == b"[false, false]"
+
+
+@pytest.mark.parametrize(
+    ("body", "media"),
+    [
+        ("username=ada", "*/x-www-form-urlencoded"),
+        ('{"username": "ada"}', FORM),
+        ('{"username": "ada"}', "text/plain"),
+        (encode_multipart(BOUNDARY, {"username": "ada"}), f"multipart/*; boundary={BOUNDARY}"),
+    ],
+)
+def test_a_field_is_found_whatever_type_the_body_claims(keyed, client, body, media):
+    keyed("post:username")
+    client.post("/ok/", {"username": "ada"})
+    assert left(client.generic("POST", "/ok/", body, media)) == 48
+
+
+def test_a_charset_that_is_slow_to_decode_counts_by_address(keyed, client):
+    keyed("post:username")
+    client.post("/ok/")
+    assert (
+        left(client.generic("POST", "/ok/", '{"username": "ada"}-', JSON + "; charset=punycode"))
+        == 48
+    )
+
+
+def test_broken_multipart_still_gets_djangos_400(keyed, mount, client):
+    keyed("post:username")
+    mount(a=lambda request: HttpResponse(len(request.POST)))
+    assert client.generic("POST", "/a/", "junk", "multipart/form-data").status_code == 400
+
+
+@pytest.mark.parametrize(
+    "user",
+    [lambda: 1 / 0, lambda: SimpleNamespace(is_authenticated=True)],
+    ids=["failing", "nameless"],
+)
+def test_a_user_that_cannot_be_told_counts_by_address(rf, user):
+    view = ratelimit("1/h", key="user", tiers={"pro": None})(ok)
+    requests = [rf.get("/", REMOTE_ADDR=f"192.0.2.{n}") for n in (1, 1, 2)]
+    for request in requests:
+        request.user = SimpleLazyObject(user)
+    assert [view(request).status_code for request in requests] == [200, 429, 200]
+
+
+def test_a_cost_too_large_to_count_is_denied(keyed, client):
+    keyed("ip", cost=lambda request: 10**30)
+    assert client.get("/ok/").status_code == 429

@@ -203,3 +203,28 @@ def test_django_ratelimits_keywords_work(mount, client, options):
     assert "myapp" not in client.post("/a/")["RateLimit"]
     assert client.post("/a/").status_code == 429
     assert statuses(client, "/b/", 2) == [200, 200]
+
+
+def own_limit(view):
+    return ratelimit("2/min", key=lambda request: "all")(view)
+
+
+def decorating_view(request):
+    return own_limit(ratelimit("9/min")(lambda request: HttpResponse()))(request)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [method_decorator(own_limit, "get")(type("Own", (Page,), {})).as_view(), decorating_view],
+)
+def test_a_decorator_that_each_request_builds_anew_keeps_its_counter(mount, web, view):
+    mount(a=view)
+    assert statuses(web, "/a/", 6) == [200] * 2 + [429] * 4
+
+
+def test_stacked_decorators_share_their_groups_penalty(mount, client, clock):
+    shared = {"group": "punished", "penalty": "1h"}
+    mount(a=ratelimit("100/min", **shared)(ratelimit("1/s", **shared)(ok)))
+    assert statuses(client, "/a/", 2) == [200, 429]
+    clock.advance(2)
+    assert client.get("/a/")["Retry-After"] == "3598"

@@ -211,3 +211,49 @@ def test_a_throttle_can_be_called_by_hand(rf):
     request, throttle = Request(rf.get("/")), OwnRate()
     assert [throttle.allow_request(request, None) for _ in range(3)] == [True, True, False]
     assert throttle.wait() == 3600
+
+
+def test_each_instance_of_a_throttle_class_applies(rates, mount, client):
+    def scoped(scope):
+        throttle = drf.AnonRateThrottle()
+        throttle.scope = scope
+        return throttle
+
+    rates(loose="9/min", tight="1/min")
+    mount(
+        a=view_with(
+            get_throttles=lambda view: [drf.PolicyThrottle(), scoped("loose"), scoped("tight")]
+        )
+    )
+    assert statuses(client, "/a/", 2) == [200, 429]
+
+
+def test_several_throttles_that_deny_give_one_audit_row_and_the_longest_wait(
+    db, rates, mount, client
+):
+    class Foreign(throttling.BaseThrottle):
+        def allow_request(self, request, view):
+            return False
+
+        def wait(self):
+            return 7200
+
+    rates(plenty="1/min")
+    mount(a=view_with(Foreign, OwnRate, OwnNumbers))
+    assert [client.get("/a/")["Retry-After"] for _ in range(4)] == ["7200"] * 4
+    assert sum(Denial.objects.values_list("count", flat=True)) == 2
+
+
+def test_an_async_callable_gets_drfs_user_from_auser(configure, web, tokens):
+    async def tier(request):
+        return (await request.auser()).username
+
+    configure(api={"rate": "1/min", "paths": "/*", "tiers": {"ada": "9/min"}}, TIER=tier)
+    assert left(web.get("/api/", headers=tokens[0])) == 8
+
+
+@pytest.mark.parametrize("policy", ["", "api"])
+def test_a_blocked_address_cannot_try_credentials(db, configure, client, policy):
+    configure(api={"rate": "9/min", "paths": "/*", "key": "user"})
+    Override.objects.create(action="block", subject="ip:127.0.0.1", policy=policy)
+    assert client.get("/api/", headers={"Authorization": "Token bad"}).status_code == 403
