@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
 from django_throttlekit import conf, inventory, runtime
-from django_throttlekit.errors import ConfigError, unknown
+from django_throttlekit.errors import ConfigError, gettext, unknown
 from django_throttlekit.policies import registry
 from django_throttlekit.policies.options import hooks_in
 from django_throttlekit.policies.policy import Changes, Policy, Use, read_options
@@ -103,16 +103,19 @@ def _middleware(config: conf.Config) -> Iterator[ConfigError]:
             yield ConfigError(code, f"MIDDLEWARE[{ours}]", OURS, f"Move it below {other}, {why}.")
 
 
-def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
+def unknown_views(policy: Policy, urls: list[Route]) -> Iterator[ConfigError]:
     names = sorted({route.name for route in urls})
+    excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
+    for option, patterns in ("views", policy.views), ("exclude", excluded):
+        for pattern in patterns:
+            if not any(map(Globs([(pattern, 0)]).matching, names)):
+                reason = f"{gettext('No URL has this name.')} {unknown(pattern, names)}"
+                yield ConfigError("E013", f"{policy.where}[{option!r}]", pattern, reason, option)
+
+
+def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     for policy in config.policies.values():
-        excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
-        for option, patterns in ("views", policy.views), ("exclude", excluded):
-            for pattern in patterns:
-                globs = Globs([(pattern, 0)])
-                if not any(globs.matching(name) for name in names):
-                    reason = f"No URL has this name. {unknown(pattern, names)}"
-                    yield ConfigError("E013", f"{policy.where}[{option!r}]", pattern, reason)
+        yield from unknown_views(policy, urls)
 
     per_user = Router((p, Use(p)) for p in config.policies.values() if p.needs_user)
     for route in urls:

@@ -135,7 +135,13 @@ class Plan:
         assert overrides
         known = overrides.names_users and self.request is not None
         user = subjects.loaded_user(self.request) if known else None
-        return overrides.find(name, subject, user, self.client, clock.now())
+        rule = overrides.find(name, subject, user, self.client, clock.now())
+        while rule and rule.action == BLOCK and rule.expires:  # another block may outlast this one
+            later = overrides.find(name, subject, user, self.client, rule.expires)
+            if not later or later.action != BLOCK:
+                break
+            rule = later
+        return rule
 
     def _block_everywhere(self) -> None:
         """A blocked client is refused also where no enforced policy applies."""

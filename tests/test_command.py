@@ -41,7 +41,6 @@ def test_policies_lists_values_and_their_sources():
 
 
 def test_block_explain_and_unblock(client, clock):
-    run("block --ip 127.0.0.0/24 --for 2h")
     assert "until 2027-01-15 09:00:00" in run("block --ip 127.0.0.9/24 --for 1h --note scraper")
     assert client.get("/ok/")["Retry-After"] == "3600"
     assert run("explain /ok/ --ip 127.0.0.1 --json")["block"]["subject"] == "ip:127.0.0.0/24"
@@ -98,6 +97,10 @@ def test_a_name_that_fits_two_users_is_not_guessed(django_user_model):
         ("blok", "invalid choice"),
         ("block", "--ip"),
         ("block --ip 300.1.1.1", "not an address"),
+        ("block --ip ::1 --ip ::2", "once"),
+        ("block --subject user:nobody", "No user"),
+        ("reset", "Name a client"),
+        ("replay a.log --paths /x", "--rate too"),
         ("block --ip ::1 --user a", "not allowed with"),
         ("block --ip ::1 --for soon", "--for 'soon'"),
         ("block --user nobody", "No user"),
@@ -111,3 +114,30 @@ def test_wrong_arguments_get_one_clear_line(line, reason):
     with pytest.raises(CommandError, match=reason) as raised:
         run(line)
     assert "\n" not in str(raised.value)
+
+
+def test_a_short_block_leaves_a_longer_one_in_place_and_the_wait_true(client, clock):
+    run("block --ip 127.0.0.1 --for 2h")
+    assert "applies again" in run("block --ip 127.0.0.1 --for 1h")
+    assert client.get("/ok/")["Retry-After"] == "7200"
+
+
+def test_a_user_is_found_behind_a_login_lockout(client, admin_user):
+    assert statuses(client, "/async/", 2, "post", data={"name": "Admin"}) == [200, 429]
+    assert len(run("denials --user admin --json")) == 1
+    assert run("explain POST /async/ --ip 127.0.0.1 --user admin --json")["outcome"] == "denied"
+    assert "Reset ip:127.0.0.1+field:" in run("reset --user admin")
+    assert statuses(client, "/async/", 1, "post", data={"name": "admin"}) == [200]
+
+
+def test_reset_says_when_it_found_nothing_and_takes_a_subjects_parts(client):
+    client.post("/async/", {"name": "bob"})
+    assert "Nothing was found" in run("reset --key bob")
+    assert "Reset ip:127.0.0.1+field:" in run("reset --key bob --ip 127.0.0.1")
+    assert statuses(client, "/async/", 1, "post", data={"name": "bob"}) == [200]
+
+
+@pytest.mark.parametrize(("path", "outcome"), [("/ok/", "allowed"), ("/api/", "blocked")])
+def test_explain_applies_a_users_override_only_where_a_request_would(admin_user, path, outcome):
+    run("block --user admin")
+    assert run(f"explain {path} --user admin --json")["outcome"] == outcome

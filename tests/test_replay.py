@@ -187,3 +187,12 @@ def test_it_runs_the_projects_policies_and_names_those_that_a_log_cannot_decide(
         "undecidable"
     ]
     assert "unused" in found["unmatched"]
+
+
+@pytest.mark.parametrize(("proxies", "clients"), [(0, 1), (1, 1), (2, 3)])
+def test_a_proxys_log_of_the_forwarded_header_is_trusted_as_django_would(
+    configure, replay, proxies, clients
+):
+    configure(TRUSTED_PROXIES=proxies)
+    [policy] = replay([f'{line(0)} "192.0.2.{n}"' for n in range(3)])["policies"]
+    assert policy["clients"] == clients

@@ -89,6 +89,7 @@ class DashboardAdmin(_SinglePage):
         trials.update((row["policy"], dict(row)) for row in dry.values("policy").annotate(**totals))
         return {
             "period": period,
+            "may_see_denials": request.user.has_perm("django_throttlekit.view_denial"),  # type: ignore[union-attr]
             "periods": [(key, value[0]) for key, value in _PERIODS.items()],
             "chart": _chart(rows, start, length, count),
             "policies": real.values("policy").annotate(**totals).order_by("-total")[:_TOP],

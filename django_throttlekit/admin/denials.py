@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
 from django.http import HttpRequest, StreamingHttpResponse
 from django.utils import timezone
+from django.utils.formats import date_format
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
@@ -45,13 +47,14 @@ class _WithUserNames(ChangeList):
 
 @admin.register(Denial)
 class DenialAdmin(ReadOnlyPage):
-    list_display = [
-        "who" if field == "user" else field for field in denials.FIELDS if field != "first_at"
-    ]
+    list_display = ["when", "policy", "counted", "outcome", "count", "rate", "ip", "who", "request"]
     list_filter = ["outcome", ("minute", admin.DateFieldListFilter), PolicyFilter]
     fields = denials.FIELDS
     search_fields = ["subject"]
-    search_help_text = _("An address or network; a user's name, email or ID; or a key's value.")
+    search_help_text = _(
+        "An address, or a network such as 203.0.113.0/24; a user's name, email or ID; "
+        "or a key's value."
+    )
     ordering = ["-minute", "-id"]
     sortable_by = ["count"]
     paginator = CappedPaginator
@@ -62,6 +65,20 @@ class DenialAdmin(ReadOnlyPage):
     @admin.display(description=_("user"))
     def who(self, denial: Denial) -> str:
         return getattr(denial, "user_name", None) or denial.user
+
+    @admin.display(description=_("last"))
+    def when(self, denial: Denial) -> str:
+        return date_format(denials.local(denial.last_at), "SHORT_DATETIME_FORMAT")
+
+    @admin.display(description=_("subject"))
+    def counted(self, denial: Denial) -> str:
+        return re.sub(
+            r"(?<=:)([0-9a-f]{6})[0-9a-f]{26}", "\\1\N{HORIZONTAL ELLIPSIS}", denial.subject
+        ).replace("+", " + ")
+
+    @admin.display(description=_("request"))
+    def request(self, denial: Denial) -> str:
+        return f"{denial.method} {denial.route}"
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return _WithUserNames
@@ -91,10 +108,13 @@ class DenialAdmin(ReadOnlyPage):
     def reset_subjects(self, request: HttpRequest, queryset: Any) -> None:
         chosen = self._chosen(request, queryset)
         for policy in {denial.policy for denial in chosen}:
-            if not denials.reset(
-                [(d.subject, d.counters) for d in chosen if d.policy == policy], policy
+            if (
+                denials.reset(
+                    [(d.subject, d.counters) for d in chosen if d.policy == policy], policy
+                )
+                is None
             ):
-                messages.error(request, gettext("The store is down. Try again when it is back."))
+                messages.error(request, denials.STORE_DOWN)
                 return
         for denial in {(denial.policy, denial.subject): denial for denial in chosen}.values():
             self.log_change(request, denial, gettext("Reset the subject's counters."))
@@ -145,7 +165,7 @@ def _csv(rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
     writer = csv.writer(out, quoting=csv.QUOTE_ALL)
     writer.writerow(denials.FIELDS)
     for row in rows:
-        writer.writerow(map(_inert, row))
+        writer.writerow(_inert(denials.local(value)) for value in row)
         if out.tell() > 65_536:
             yield out.getvalue()
             out.seek(0)

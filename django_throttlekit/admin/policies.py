@@ -4,12 +4,13 @@ import re
 from typing import Any
 
 from django import forms
+from django.conf import settings
 from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit import runtime
+from django_throttlekit import checks, runtime
 from django_throttlekit.admin import lockout
 from django_throttlekit.admin.base import ModelForm, Page
 from django_throttlekit.errors import ConfigError
@@ -17,6 +18,7 @@ from django_throttlekit.models import StoredPolicy
 from django_throttlekit.operations import policies
 from django_throttlekit.policies import options
 from django_throttlekit.policies.snapshot import Row, apply_row, check_row
+from django_throttlekit.web.views import routes
 
 _STATES = {
     "enforced": _("Enforced"),
@@ -26,7 +28,10 @@ _STATES = {
     "waiting": _("Changes no known policy"),
 }
 _HELP = {
-    "name": _("A new name, or that of a policy in settings or code. Blank fields keep its values."),
+    "name": _(
+        "A new name, or that of a policy in settings or code. Blank fields keep its values, "
+        "and the others replace them whole."
+    ),
     "rate": _("Such as 100/min, 5/15min, or 60/min, 10000/month."),
     "key": _("Who is counted: ip, user, global, header:NAME, get:NAME, post:NAME or url:KWARG."),
     "method": _("Such as POST, or GET, POST. ALL means every method."),
@@ -38,7 +43,7 @@ _HELP = {
     "burst": _("For token_bucket: the most that can be spent at once."),
     "buckets": _("For sliding_counter: the slices in a window."),
     "count_if": _("Count only these outcomes: statuses such as 401 or 4xx, or login_failed."),
-    "penalty": _("How long a subject stays denied once over the limit, such as 30min."),
+    "penalty": _("How long a subject stays denied once over the limit, such as 30min, or none."),
     "concurrency": _("The most requests in progress at once."),
 }
 _UNSET = [("", _("Not set here"))]
@@ -123,9 +128,18 @@ class StoredPolicyForm(ModelForm):
             ]
 
     def clean(self) -> Any:
+        super().clean()
         if self.errors:
             return self.cleaned_data
         row = StoredPolicy(**self.cleaned_data).row()
+        for other in {entry.name for entry in policies.listing()} - {row.name, self._old_name}:
+            if other.casefold() == row.name.casefold() and not policies.bases(row.name):
+                raise forms.ValidationError(
+                    {
+                        "name": _("There is a policy named %s. Use that spelling, or another name.")
+                        % other
+                    }
+                )
         try:
             check_row(row)
             bases: list[Any] = policies.bases(row.name) or [None]
@@ -134,6 +148,9 @@ class StoredPolicyForm(ModelForm):
                     reason = _("No policy in settings or code has this name, so it needs a rate.")
                     raise forms.ValidationError({"rate": reason})
                 runtime.current().loader.check(policy)
+                for error in checks.unknown_views(policy, list(routes())):
+                    if error.id not in settings.SILENCED_SYSTEM_CHECKS:
+                        raise error
         except ConfigError as error:
             raise forms.ValidationError({error.option or "name": error.reason}) from None
         if lockout.locks_out(self.request, self.site, {self._old_name}, row):
@@ -168,12 +185,21 @@ class StoredPolicyAdmin(Page):
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         super().save_model(request, obj, form, change)
         if obj.enabled:
-            messages.info(request, f"{obj.name}: {self._words(obj.row())}")
+            messages.info(request, self._words(obj.row()))
             if not (obj.paths or obj.views or policies.bases(obj.name)):
                 messages.warning(
                     request,
                     gettext("It has no paths or views, so it applies only where code names it."),
                 )
+
+    def add_view(
+        self, request: HttpRequest, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        if declared := policies.bases(request.GET.get("name", "")):
+            now = " ".join(policies.policy_words(declared[0]))
+            title = gettext("Change policy %s") % declared[0].name
+            extra_context = {"title": title, "subtitle": now, **(extra_context or {})}
+        return super().add_view(request, form_url, extra_context)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         stored = {name.strip(): pk for name, pk in StoredPolicy.objects.values_list("name", "pk")}

@@ -95,7 +95,7 @@ def _rate(piece: str) -> Rate:
     match = re.fullmatch(r"([0-9][0-9_]*)/(?=.)([0-9]*)([a-z]*)", piece)
     if piece.isdigit():
         raise ValueError(
-            _('%s has no window. Commas separate rates, so write "1000/day", not "1,000/day".')
+            _('%s has no window. Write a rate like "1000/day", with no comma in the number.')
             % shown(piece)
         )
     if not match:

@@ -1,6 +1,6 @@
 """The subcommands of `manage.py throttlekit`, and their arguments."""
 
-from argparse import SUPPRESS
+from argparse import SUPPRESS, Action
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError, CommandParser
@@ -27,18 +27,28 @@ class _Parser(CommandParser):
         raise CommandError(message)
 
 
+class _Once(Action):
+    """By default a repeated flag silently replaces the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) != self.default:
+            parser.error(_("Give %s once. Run the command again for another.") % flag)
+        setattr(namespace, self.dest, value)
+
+
 def add_to(parser: CommandParser) -> None:
     parser.__class__ = _Parser
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, summary: str, *, listing: bool = False, target: bool | None = None) -> Any:
         sub = commands.add_parser(name, help=summary, description=summary)
+        sub.register("action", None, _Once)
         for option in "--settings", "--pythonpath":  # Django has read these, wherever they stand
-            sub.add_argument(option, help=SUPPRESS, default=SUPPRESS)
+            sub.add_argument(option, action="store", help=SUPPRESS, default=SUPPRESS)
         if listing:
             sub.add_argument("--json", action="store_true", help=_("print JSON"))
         if target is not None:
-            who = sub.add_mutually_exclusive_group(required=target)
+            who = sub if name == "reset" else sub.add_mutually_exclusive_group(required=target)
             who.add_argument("--ip", help=_("an address or a network"))
             who.add_argument("--user", help=_("a user's name, email or ID"))
             who.add_argument("--key", help=_("a key's value, such as an API key"))

@@ -3,18 +3,29 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
+from functools import reduce
+from itertools import permutations, product
+from operator import or_
+from typing import Any
 
 from django.db.models import Q
+from django.utils import timezone
+from django.utils.translation import gettext_lazy
 
 from django_throttlekit import inventory, runtime
-from django_throttlekit.core.types import Charge
+from django_throttlekit.core.types import LOOK, Algorithm, Charge, Limit, Reading
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.operations import targets
 from django_throttlekit.operations.targets import Target
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import parse_network
+from django_throttlekit.policies.policy import Policy
 from django_throttlekit.stores.breaker import PROBE
 
+STORE_DOWN = gettext_lazy(
+    "The store is down, so only this host's count was reset. Do it again later."
+)
 FIELDS = (
     "last_at",
     "first_at",
@@ -60,6 +71,10 @@ def about(target: Target) -> Q:
     return found
 
 
+def about_any(found: Iterable[Target]) -> Q:
+    return reduce(or_, map(about, found), Q(pk__in=[]))
+
+
 def search(text: str) -> Q:
     """Whatever the text could be: an address, a user, a key's value, a subject or a policy."""
     text = text.strip().replace("\0", "")
@@ -67,43 +82,72 @@ def search(text: str) -> Q:
     for read in targets.of_address, targets.of_key, targets.of_subject:
         with suppress(ValueError):
             found |= about(read(text))
-    return found | Q(user__in=[str(user.pk) for user in targets.users(text)])
+    return found | about_any(t for user in targets.users(text) for t in targets.of_account(user))
 
 
-def reset(pairs: Iterable[tuple[str, str]], policy: str | None = None) -> bool:
-    """Forget counters. Each pair is a subject, and counters that its denials name."""
+def reset(pairs: Iterable[tuple[str, str]], policy: str | None = None) -> list[str] | None:
+    """Forget counters. Each pair is a subject, and the counters that its denials name.
+
+    Gives the subjects that had anything to forget, or None if the store is down.
+    """
     live = runtime.current()
-    limits = []
-    rates = set(
-        Override.objects.live().filter(action="rate").values_list("rate", flat=True).distinct()
-    )
+    limits: dict[str, tuple[Limit, Policy]] = {}
+    rates = set(Override.objects.live().filter(action="rate").values_list("rate", flat=True))
     for known in inventory.in_force(live.loader.load()):
         if policy in (None, known.name):
             for rate in rates:
                 with suppress(ValueError):
                     known.limits_for(rate, own=False)
-            limits += known.known_limits()
-    done, counters = True, {limit.counter for limit in limits}
+            limits.update((limit.counter, (limit, known)) for limit in known.known_limits())
+    done, spent = True, set()
     for subject, named in set(pairs):
         charges = [
-            Charge(subject, replace(PROBE, counter=c)) for c in counters | set(named.split())
+            Charge(subject, x, group=i, policy=p) for i, (x, p) in enumerate(limits.values())
+        ]
+        unknown = [
+            Charge(subject, replace(PROBE, counter=c)) for c in set(named.split()) - limits.keys()
         ]
         for start in range(0, len(charges), 100):
+            found = live.stores.run(LOOK, charges[start : start + 100])
+            if any(map(_in_use, found.charges, found.readings)):
+                spent.add(subject)
             done &= live.stores.reset(charges[start : start + 100])
-    return done
+        if unknown:
+            spent.add(subject)
+            done &= live.stores.reset(unknown)
+    return sorted(spent) if done else None
 
 
-def reset_target(target: Target, policy: str | None = None) -> bool:
-    """Reset a subject, and the longer subjects that it is part of and that were denied."""
-    names = {name for name in target if name}
-    rows = Denial.objects.filter(about(target), **({"policy": policy} if policy else {}))
-    in_network = target.subject.startswith("ip:") and "/" in target.subject
-    pairs = [(name, "") for name in names]
+def _in_use(charge: Charge, reading: Reading) -> bool:
+    if charge.limit.algorithm is Algorithm.PENALTY:
+        return bool(reading.over)
+    return reading.remaining < charge.limit.capacity
+
+
+def reset_clients(clients: list[list[Target]], policy: str | None = None) -> list[str] | None:
+    """Reset subjects, their combinations, and the longer or narrower ones that were denied."""
+    names = [{name for target in client for name in target if name} for client in clients]
+    pairs = [
+        (subjects.join(parts), "")
+        for length in range(1, len(names) + 1)
+        for order in permutations(names, length)
+        for parts in product(*order)
+    ]
+    every = set().union(*names)
+    networks = [name for name in every if name.startswith("ip:") and "/" in name]
+    rows = Denial.objects.filter(
+        about_any(t for client in clients for t in client), **({"policy": policy} if policy else {})
+    )
     for subject, counters in rows.values_list("subject", "counters").distinct():
         parts = {subject, *subject.split("+")}
-        if names & parts or (in_network and any(inside(part, target.subject) for part in parts)):
+        if every & parts or any(inside(part, network) for part in parts for network in networks):
             pairs.append((subject, counters))
     return reset(pairs, policy)
+
+
+def local(value: Any) -> Any:
+    """A time in the current zone, as the admin shows it. Anything else as it is."""
+    return timezone.localtime(value) if isinstance(value, datetime) and value.tzinfo else value
 
 
 def inside(subject: str, network: str) -> bool:

@@ -1,21 +1,24 @@
 """What would happen to a request, found without spending anything."""
 
 import io
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from django.core.handlers.wsgi import WSGIRequest
+from django.utils.functional import SimpleLazyObject
 from django.utils.translation import gettext as _
 
 from django_throttlekit import inventory, runtime, verdict
 from django_throttlekit.core.types import LOOK, NEVER
 from django_throttlekit.errors import shown
+from django_throttlekit.failover import Result
 from django_throttlekit.operations.policies import limit_words
 from django_throttlekit.plan import Plan
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import parse_address
 from django_throttlekit.policies.overrides import Rule
-from django_throttlekit.policies.policy import Use
+from django_throttlekit.policies.policy import Policy, Use
 from django_throttlekit.policies.routing import resolved
 from django_throttlekit.visit import Visit
 
@@ -54,49 +57,49 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
         raise ValueError(_("%s is not an address.") % shown(ip))
     request = _request(method, url, str(address), user)
     match = request.resolver_match = resolved(request)
-    uses = [*inventory.uses_at(match.func, request.method, request)] if match else []
-    snapshot = live.loader.load()
-    uses[:0] = snapshot.router.uses(request)
-    visit = Visit(request, ends=True)
-    visit.client = live.addressing.at(address)
-    plan = Plan(live, visit, uses if live.enabled else ())
-    if value.strip():
-        plan.wanted = [
-            (_with_value(plan, use, policy, value.strip()), policy) for use, policy in plan.wanted
-        ]
-    plan.fill()
+    snapshot, visit = live.loader.load(), Visit(request, ends=True)
+    visit.client = client = live.addressing.at(address)
+    applied: dict[object, Applied] = {}
+    blocks: list[Rule] = []
+    outcomes = {"off": not live.enabled, "exempt": client.exempt}
 
-    result = live.stores.run(LOOK, plan.charges) if plan.charges else None
-    pairs = zip(result.charges, result.readings, strict=True) if result else ()
-    standings = (
-        verdict.shown([(charge, reading, result.now) for charge, reading in pairs])
-        if result
-        else []
-    )
-    applied = {}
-    for policy, subject, rule in plan.applied:
-        own = [s for s in standings if s[0].policy is policy and s[0].subject == subject]
-        limits = [
-            Left(
-                limit_words(charge.limit),
-                charge.limit.capacity,
-                reading.remaining,
-                _seconds(reading.ready, now),
+    def stage(uses: Sequence[Use]) -> None:
+        plan = Plan(live, visit, uses if live.enabled else (), snapshot)
+        plan.wanted = [(_with_value(plan, u, p, value.strip(), user), p) for u, p in plan.wanted]
+        plan.fill()
+        blocks.extend(block.rule for block in plan.blocks if not block.soft)
+        result = live.stores.run(LOOK, plan.charges) if plan.charges else Result(0)
+        pairs = zip(result.charges, result.readings, strict=True)
+        standings = verdict.shown([(charge, reading, result.now) for charge, reading in pairs])
+        for policy, subject, rule in plan.applied:
+            limits = [
+                Left(
+                    limit_words(c.limit),
+                    c.limit.capacity,
+                    reading.remaining,
+                    _seconds(reading.ready, now),
+                )
+                for c, reading, now in standings
+                if c.policy is policy and c.subject == subject
+            ]
+            applied.setdefault(
+                (policy, subject), Applied(policy.name, subject, policy.dry_run, rule, limits)
             )
-            for charge, reading, now in own
-        ]
-        applied[id(policy), subject] = Applied(policy.name, subject, policy.dry_run, rule, limits)
+        outcomes["blocked"] = bool(blocks)
+        outcomes["unavailable"] = outcomes.get("unavailable") or bool(result.unavailable)
+        outcomes["denied"] = outcomes.get("denied") or any(
+            r.over and not c.soft for c, r, _now in standings
+        )
 
-    block = next((block.rule for block in plan.blocks if not block.soft), None)
-    outcomes = {
-        "off": not live.enabled,
-        "exempt": plan.client.exempt,
-        "blocked": block,
-        "unavailable": result and result.unavailable,
-        "denied": any(reading.over and not charge.soft for charge, reading, _now in standings),
-    }
+    stage(snapshot.router.uses(request))
+    if match:
+        if inventory.throttles_on(match.func)[1]:
+            request.user = user or _Anonymous()  # DRF has loaded it by the time its throttles run
+        stage(inventory.uses_at(match.func, request.method, request))
     outcome = next((name for name, holds in outcomes.items() if holds), "allowed")
-    return Explanation(outcome, match.view_name if match else "", list(applied.values()), block)
+    return Explanation(
+        outcome, match.view_name if match else "", list(applied.values()), next(iter(blocks), None)
+    )
 
 
 def _seconds(ready: int, now: int) -> float | None:
@@ -114,18 +117,24 @@ def _request(method: str, url: str, ip: str, user: Any) -> Any:
             "wsgi.input": io.BytesIO(),
         }
     )
-    request.user, request.auth = user or _Anonymous(), None
+    # Lazy, as Django's is, because an override for a user applies only once it is loaded.
+    request.user = SimpleLazyObject(
+        lambda: vars(request).setdefault("_cached_user", user or _Anonymous())
+    )
+    request.auth = None
     return request
 
 
-def _with_value(plan: Plan, use: Use, policy: Any, value: str) -> Use:
+def _with_value(plan: Plan, use: Use, policy: Policy, value: str, user: Any) -> Use:
+    given = dict.fromkeys(("header", "post", "callable"), value)
+    given["post"] = value or (user.get_username() if user else "")  # as at a login form
+    if use.subject or not any(given.get(key.kind) for key in policy.keys):
+        return use
     addressing = plan.live.addressing
     parts = [
-        key.subject_of(value, addressing)
-        if key.kind in ("header", "post", "callable")
+        key.subject_of(given[key.kind], addressing)
+        if given.get(key.kind)
         else key.subject(plan.request, policy.name, addressing)
         for key in policy.keys
     ]
-    return use._replace(
-        subject=use.subject or subjects.join(part or plan.client.subject for part in parts)
-    )
+    return use._replace(subject=subjects.join(part or plan.client.subject for part in parts))

@@ -1,6 +1,7 @@
 """Checking an override before it is saved."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 
 from django.core.exceptions import ValidationError
 from django.db.models import Q
@@ -56,9 +57,24 @@ def caveats(override: Override) -> Iterator[str]:
         yield _(
             "No such policy counts by user, so this applies only where the user is loaded already."
         )
-    if not override.policy:
-        narrower = Override.objects.live().filter(naming(Target(override.subject, override.alias)))
-        for other in narrower.exclude(policy="").exclude(action=override.action):
+    if override.subject.startswith(("key:", "field:")) and not any(
+        key.kind not in ("ip", "user", "global")
+        for p in policies
+        for key in p.keys
+        if override.policy in ("", p.name)
+    ):
+        yield _(
+            "No such policy counts by a key's value, so this applies only where code gives one."
+        )
+    same = Override.objects.live().filter(naming(Target(override.subject, override.alias)))
+    for other in same.exclude(pk=override.pk):
+        if other.policy and not override.policy and other.action != override.action:
             yield _("On the policy %(policy)s, its own override (%(action)s) still wins.") % vars(
                 other
             )
+        elif (
+            other.policy == override.policy
+            and override.expires_at
+            and (other.expires_at or override.expires_at + timedelta(1)) > override.expires_at
+        ):
+            yield _("When this ends, an older override (%s) applies again.") % other

@@ -75,6 +75,8 @@ def policy_words(policy: Policy) -> list[str]:
     words = [limit_words(limit) for limit in policy.limits]
     if isinstance(policy.rate, Hook):
         words.insert(0, _("A function gives the rate for each request."))
+    if policy.cost != 1 and isinstance(policy.cost, int):
+        words.append(_("Each request counts as %d.") % policy.cost)
     for tier, limits in policy.tiers.items():
         rates = [limit_words(limit) for limit in limits if limit.label and not limit.slots]
         words.append(f"{tier}: {' '.join(rates) or _('No limit.')}")

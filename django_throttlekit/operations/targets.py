@@ -39,6 +39,13 @@ def of_user(text: str) -> Target:
     return Target(subjects.of_user_id(one_user(text).pk))
 
 
+def of_account(user: Any) -> list[Target]:
+    """A user, and what they type to sign in, which is what a login policy counts."""
+    typed = [user.get_username(), getattr(user, getattr(user, "EMAIL_FIELD", "email"), "")]
+    names = [of_key(str(text)) for text in typed if str(text or "").strip()]
+    return [Target(subjects.of_user_id(user.pk)), *names]
+
+
 def of_subject(text: str) -> Target:
     """A subject as the audit shows it."""
     kind, _colon, rest = (part.strip() for part in text.partition(":"))
@@ -51,6 +58,14 @@ def of_subject(text: str) -> Target:
     ):
         reason = _("%s is not a subject that can be singled out. Copy one from a denial.")
         raise ValueError(reason % shown(text))
+    model = _user_model()
+    if (
+        model
+        and subject.startswith("user:")
+        and "+" not in subject
+        and _as_pk(model, subjects.user_id(subject)) is None
+    ):
+        return of_user(rest)  # a name, where the subject has the primary key
     return Target(subject)
 
 

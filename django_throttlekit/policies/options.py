@@ -110,6 +110,8 @@ def _patterns(value: object, where: str) -> tuple[str, ...]:
         if pattern.startswith("^") or "://" in pattern or re.search(r"<.*>|\.\*|\$$", pattern):
             reason = _('%s is not a glob. Write a path with * for any part, such as "/api/*".')
             raise ValueError(reason % shown(pattern))
+        if re.search(r"\?.*=", pattern):
+            raise ValueError(_("Only the path is matched. Take the query off %s.") % shown(pattern))
         if "/" in pattern and not pattern.startswith(("/", "*")):
             raise ValueError(_("Start the path %s with a slash.") % shown(pattern))
     return patterns
@@ -171,7 +173,9 @@ READERS: dict[str, Callable[[Any, str], Any]] = {
     "tiers": _tiers,
     "dry_run": lambda value, where: flag(value),
     "count_if": _count_if,
-    "penalty": lambda value, where: parse_duration(value),
+    "penalty": lambda value, where: (
+        0 if tier_name(value) in ("0", "none") else parse_duration(value)
+    ),
     "concurrency": lambda value, where: whole(value, 1, 10_000),
     "on_store_error": lambda value, where: choice(value, STORE_ERROR_MODES),
 }

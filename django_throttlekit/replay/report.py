@@ -7,6 +7,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 _BAR = 40
+_LOCAL = ("ip:127.", "ip:10.", "ip:172.", "ip:192.168.", "ip:::", "ip:unknown")
 
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
@@ -50,6 +51,10 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
         )
         % policy
     )
+    if policy["clients"] == 1 and any(c["subject"].startswith(_LOCAL) for c in policy["worst"]):
+        yield "  " + _(
+            "One local address made every request. If it is a proxy, replay the proxy's log."
+        )
     for client in policy["worst"]:
         peaks = ", ".join(map(str, client["peaks"]))
         yield f"    {client['subject']:<28} " + _(

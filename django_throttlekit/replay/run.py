@@ -175,10 +175,12 @@ class Replay:
         key = (stage.uses, entry.peer, entry.forwarded)
         if stage.steady and (planned := self._steady.get(key)):
             return planned
+        # The log is the proxy's own, so add its peer, as it did before Django saw the header.
+        forwarded = entry.forwarded not in (None, "-") and f"{entry.forwarded}, {entry.peer}"
         logged = {
             "HTTP_REFERER": entry.referer,
             "HTTP_USER_AGENT": entry.agent,
-            "HTTP_X_FORWARDED_FOR": entry.forwarded,
+            "HTTP_X_FORWARDED_FOR": forwarded,
         }
         meta = {name: value for name, value in logged.items() if value and value != "-"}
         request = _Request(

@@ -74,6 +74,8 @@ def test_a_policy_is_saved_as_typed_explained_and_logged(save, admin_client):
         ({"rate": "5/s", "key": "ip:2001:db8::/32"}, "add an override"),
         ({"rate": "5/s", "burst": 3}, "token_bucket"),
         ({"rate": "5/s", "tiers": "pro"}, "pro: 600/min"),
+        ({"rate": "5/s", "views": "itme"}, "Did you mean 'item'"),
+        ({"rate": "5/s", "paths": "/ok/?a=1"}, "query"),
         ({"dry_run": "true"}, "needs a rate"),
         ({"paths": "/x"}, "Give a rate"),
         ({"rate": "0/min", "paths": "/*"}, "lock you out"),
@@ -99,6 +101,12 @@ def test_a_wrong_or_dangerous_policy_is_refused(save, fields, error):
 )
 def test_a_strict_policy_that_leaves_a_way_back_is_saved(save, fields):
     assert save("storedpolicy", **fields) is None
+
+
+def test_a_name_that_is_taken_is_refused(save):
+    assert save("storedpolicy", name="api", rate="5/s") is None
+    assert "already exists" in save("storedpolicy", name="api", rate="5/s")
+    assert "named api" in save("storedpolicy", name="API", rate="5/s")
 
 
 def test_an_allow_that_keeps_the_editor_in_cannot_be_deleted(save, admin_client):

@@ -30,8 +30,8 @@ def test_rates_are_read_as_people_write_them(given, meant):
 @pytest.mark.parametrize(
     ("given", "reason"),
     [
-        ("1,000/day", "Commas separate rates"),
-        ("10/1,000", "Commas separate rates"),
+        ("1,000/day", "no comma in the number"),
+        ("10/1,000", "no comma in the number"),
         ("1.5/s", "whole numbers"),
         ("-1/s", "not a rate"),
         ("5/", "not a rate"),

@@ -45,7 +45,7 @@ class Command(BaseCommand):
         except (ValueError, logs.LogError) as error:
             raise CommandError(error) from error
         except Error as error:
-            reason = _("The database cannot be used (%s). Has migrate run?")
+            reason = _("The database cannot be used (%s). Is it up, and has migrate run?")
             raise CommandError(reason % str(error).splitlines()[0]) from error
 
     def _show(self, data: Any, lines: Iterable[str]) -> None:
@@ -126,13 +126,9 @@ class Command(BaseCommand):
             note=options["note"],
         )
         overrides.validate(override)
-        # A repeated command sets a new end. Adding to it would keep the longer of the two.
-        Override.objects.filter(
-            action=action, subject=subject, policy=override.policy, rate=override.rate
-        ).delete()
         override.save()
         end = (
-            _("until %s") % override.expires_at.isoformat(" ", "seconds")
+            _("until %s") % denials.local(override.expires_at).isoformat(" ", "seconds")
             if override.expires_at
             else _("with no end")
         )
@@ -160,15 +156,21 @@ class Command(BaseCommand):
         )
 
     def _reset(self, options: dict[str, Any]) -> None:
-        target = _target(options)
-        if not denials.reset_target(target, overrides.policy_name(options["policy"]) or None):
-            raise CommandError(_("The store is down. Try again when it is back."))
-        self._say(_("Reset %s.") % target.subject)
+        if not (clients := _clients(options)):
+            raise CommandError(_("Name a client, with --ip, --user, --key or --subject."))
+        done = denials.reset_clients(clients, overrides.policy_name(options["policy"]) or None)
+        if done is None:
+            raise CommandError(denials.STORE_DOWN)
+        nothing = _(
+            "Nothing was found to reset. An address in a network, or a key with several parts, is "
+            "found by its denials. Without one, name each part, as in --ip ADDRESS --key VALUE."
+        )
+        self._say(*[_("Reset %s.") % subject for subject in done] or [nothing])
 
     def _denials(self, options: dict[str, Any]) -> None:
         rows = Denial.objects.order_by("-minute", "-id")
-        if any(options[kind] is not None for kind in targets.READERS):
-            rows = rows.filter(denials.about(_target(options)))
+        for client in _clients(options):
+            rows = rows.filter(denials.about_any(client))
         if policy := overrides.policy_name(options["policy"]):
             rows = rows.filter(policy=policy)
         if options["since"] is not None:
@@ -182,7 +184,11 @@ class Command(BaseCommand):
         )
         line = "{last_at:%Y-%m-%d %H:%M:%S%z}  {outcome}  {count}x  {policy}  {rate}  {subject}"
         line += "  {method} {route}"
-        self._show(data, [line.format(**row) for row in data] or [_("No denials.")])
+        self._show(
+            data,
+            [line.format(**{k: denials.local(v) for k, v in row.items()}) for row in data]
+            or [_("No denials.")],
+        )
 
     def _prune(self, options: dict[str, Any]) -> None:
         given = options["days"]
@@ -201,6 +207,8 @@ class Command(BaseCommand):
             for option in arguments.TRIAL_OPTIONS
             if options[option]
         }
+        if trial and "rate" not in trial:
+            raise CommandError(_("These options describe a trial policy, so give --rate too."))
         if trial:
             where = {} if trial.keys() & {"paths", "views"} else {"paths": "/*"}
             policy = Policy.build("trial", {**where, **trial}, "trial")
@@ -237,6 +245,15 @@ def _target(options: dict[str, Any]) -> targets.Target:
     return next(
         read(options[kind]) for kind, read in targets.READERS.items() if options[kind] is not None
     )
+
+
+def _clients(options: dict[str, Any]) -> list[list[targets.Target]]:
+    """For each flag that is given, the subjects that it may be counted as."""
+    return [
+        targets.of_account(targets.one_user(given)) if kind == "user" else [read(given)]
+        for kind, read in targets.READERS.items()
+        if (given := options[kind]) is not None
+    ]
 
 
 def _read(flag: str, reader: Callable[..., int], text: str, *bounds: int) -> int:
