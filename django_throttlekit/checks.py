@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
 from django_throttlekit import conf, inventory, runtime
+from django_throttlekit.decorators import bare_use_error, ratelimit
 from django_throttlekit.errors import ConfigError, gettext, unknown
 from django_throttlekit.policies import registry
 from django_throttlekit.policies.options import hooks_in
@@ -69,6 +70,7 @@ def _project(config: conf.Config) -> list[ConfigError]:
         *_views(config, urls),
         *_policies(config, declared),
         *_changes(config, urls),
+        *_idle(config, urls),
         *_leftovers(),
     ]
 
@@ -173,6 +175,34 @@ def _changes(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
                     "Exclude this view from the policy, or give the policy a cost callable."
                 )
                 yield ConfigError("E008", f"{where}['cost']", changes["cost"], reason)
+
+
+def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
+    """What is valid, but cannot do what it seems to."""
+    for policy in config.policies.values():
+        if policy.exclude and not (policy.paths or policy.views):
+            reason = 'It narrows paths or views, and there are none. Add "paths": ["/*"].'
+            yield ConfigError(
+                "W004", f"{policy.where}['exclude']", policy.options["exclude"], reason
+            )
+        cost = policy.cost if isinstance(policy.cost, int) else 0
+        if any(0 < x.capacity < cost for x in policy.limits if x.label and not x.slots):
+            reason = "That is above the limit, so every request is denied. Lower it."
+            yield ConfigError("W004", f"{policy.where}['cost']", cost, reason)
+    for route in urls:
+        if isinstance(route.view, ratelimit):
+            yield bare_use_error(route.view)
+        view, _ours = inventory.throttles_on(route.view)
+        if getattr(view, "throttle_scope", None) in config.policies and not view.throttle_classes:
+            reason = "No throttle reads it. Add PolicyThrottle to the view's throttle_classes."
+            yield ConfigError(
+                "W004", f"{type(view).__name__}.throttle_scope", view.throttle_scope, reason
+            )
+    for name in dir(settings):
+        if name != "THROTTLEKIT" and name.replace("_", "").startswith("THROTTLEKIT"):
+            yield ConfigError(
+                "W002", name, getattr(settings, name), "We read only the dict THROTTLEKIT."
+            )
 
 
 def _leftovers() -> Iterator[ConfigError]:

@@ -1,6 +1,7 @@
 """`@ratelimit`, for function views, view classes and `method_decorator`."""
 
 import inspect
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -66,6 +67,9 @@ class ratelimit:
         self._options = with_rate(rate, given)
         self._policy, self._group, self._block = policy, group, bool(block)
         self._by_method: dict[object, tuple[Use, ...]] = {}
+        if isinstance(rate, str) and re.fullmatch(r"[^\W\d][\w-]*", rate):
+            reason = f"That is not a rate. To apply a named policy, write policy={rate!r}."
+            raise ConfigError("E004", "@ratelimit['rate']", rate, reason)
         read_options(self._options, "@ratelimit")
         for option in self._options.keys() & {"paths", "views", "exclude"}:
             reason = "A decorator applies where it stands. This option belongs in settings."
@@ -76,6 +80,8 @@ class ratelimit:
                 raise ConfigError("E005", f"@ratelimit[{option!r}]", value, reason)
 
     def __call__(self, view: View) -> View:
+        if not callable(view):
+            raise bare_use_error(self)
         if isinstance(view, type):
             return method_decorator(self, "dispatch")(view)
         if getattr(view, "__qualname__", "") == "_update_method_wrapper.<locals>.dummy":
@@ -133,6 +139,12 @@ class ratelimit:
                 if place:
                     _first_at[place] = policy
         return Use(policy, self._block)
+
+
+def bare_use_error(decorator: ratelimit) -> ConfigError:
+    """Without parentheses, the decorator takes the view for a callable that gives the rate."""
+    reason = 'Call the decorator, as in @ratelimit("5/min").'
+    return ConfigError("E004", "@ratelimit on", decorator._options.get("rate"), reason)
 
 
 def _during_request() -> bool:

@@ -47,10 +47,7 @@ class Throttle(throttling.BaseThrottle):
             return True
         together = []
         if _may_have_others(view):
-            # One with an `allow_request` of its own may exempt the request, so it decides alone.
-            stock = [
-                t for t in view.get_throttles() if type(t).allow_request is Throttle.allow_request
-            ]
+            stock = [t for t in view.get_throttles() if _is_stock(type(t))]
             together = [throttle for throttle in stock if type(throttle) not in visit.throttled]
             visit.throttled += tuple(map(type, together))
         uses = () if type(self) in visit.throttled else self.uses(request, view)
@@ -59,7 +56,10 @@ class Throttle(throttling.BaseThrottle):
         refusal = restframework.apply(live, visit, uses)
         if refusal:
             self._wait = retry_after(refusal.decision.retry_after)
-        return refusal is None
+        return refusal is None or self.throttle_failure()
+
+    def throttle_failure(self) -> bool:
+        return False
 
     def wait(self) -> float | None:
         return self._wait
@@ -76,6 +76,10 @@ class PolicyThrottle(Throttle):
     @classmethod
     def using(cls, *policies: Policy | str) -> type["PolicyThrottle"]:
         """A throttle class that applies these policies, whatever the view's scope."""
+        for policy in policies:
+            if not isinstance(policy, Policy | str):
+                reason = "Give each policy, or its name, as an argument of its own."
+                raise ConfigError("E004", "PolicyThrottle.using", policy, reason)
         uses = tuple(Use(p if isinstance(p, str) else registry.declare_shared(p)) for p in policies)
         return type(cls.__name__, (cls,), {"policies": uses})
 
@@ -99,6 +103,14 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     def __init__(self) -> None:
         """Unlike DRF's, this reads no rate: that is parsed once, and not for each request."""
 
+    def __getattr__(self, name: str) -> Any:
+        """What DRF's constructor sets, for subclasses that read it."""
+        if name == "rate":
+            return self.get_rate()
+        if name in ("num_requests", "duration"):
+            return self.parse_rate(self.rate)[name == "duration"]
+        raise AttributeError(name)
+
     def parse_rate(self, rate: str | None) -> tuple[int | None, int | None]:
         if rate is None:
             return None, None
@@ -111,7 +123,7 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
             self.scope = getattr(view, self.scope_attr, None)
             rate = self.get_rate() if self.scope else None
         else:
-            rate = getattr(self, "rate", None) or self.get_rate()
+            rate = self.rate or self.get_rate()
         if rate and type(self).parse_rate is not SimpleRateThrottle.parse_rate:
             rate = self.parse_rate(rate)
         elif vars(self).keys() & {"num_requests", "duration"}:  # a subclass has set them
@@ -127,6 +139,8 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
         key = self.get_cache_key(request, view) if uses else None
         if key is None:
             return ()
+        if "num_requests" in vars(self):  # `get_cache_key` may have set it
+            uses = self.declared(view)
         # The usual keys are recognised, so that the audit and overrides can name the subject.
         client, user = _client(request), request.user
         if key == self._key(client.subject.removeprefix("ip:")):
@@ -153,6 +167,14 @@ class UserRateThrottle(SimpleRateThrottle, throttling.UserRateThrottle):
 
 class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
     pass
+
+
+def _is_stock(cls: Any) -> bool:
+    """One of ours with no say of its own in a decision. Any other decides alone."""
+    return (
+        cls.allow_request is Throttle.allow_request
+        and cls.throttle_failure is Throttle.throttle_failure
+    )
 
 
 def _may_have_others(view: Any) -> bool:

@@ -39,6 +39,8 @@ class ConfigError(ImproperlyConfigured, ValueError):
 def unknown(word: object, choices: Iterable[str]) -> str:
     """The fix for a word that is not among `choices`."""
     choices = list(choices)
+    if not choices:
+        return _("%s is unknown, and there is none to choose from.") % shown(word)
     spelled = {choice.lower(): choice for choice in choices}
     for close in get_close_matches(str(word).lower(), spelled, n=1):
         return _("%(word)s is unknown. Did you mean %(close)r?") % {

@@ -44,7 +44,7 @@ class Hold:
 
 class Leases:
     def __init__(self) -> None:
-        # Weak, so that the slot of a response that was dropped without being closed lapses too.
+        # Weak, so that a slot that nothing is left to give back lapses too.
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
         self._lock = threading.Lock()
         self.repeater = Repeater("leases", LEASE / 6000, self.renew)

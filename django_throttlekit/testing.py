@@ -3,12 +3,14 @@
 import time
 import unittest
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec
 
 from django.test.runner import DiscoverRunner, ParallelTestSuite, RemoteTestResult, RemoteTestRunner
+from django.test.utils import TestContextDecorator
 
 from django_throttlekit import runtime
 from django_throttlekit.core import clock
@@ -17,19 +19,47 @@ from django_throttlekit.stores.selection import memories
 
 __all__ = ["ManualClock", "TestRunner", "isolated", "limits_off", "manual_clock"]
 
+P = ParamSpec("P")
 
-@contextmanager
+
+class _Scope(TestContextDecorator):
+    """Like `override_settings`: a context manager, and a decorator of tests and test classes."""
+
+    def __init__(self, manager: Callable[[], AbstractContextManager[Any]]) -> None:
+        super().__init__()
+        self._manager = manager
+        self._entered: list[AbstractContextManager[Any]] = []
+
+    def enable(self) -> Any:
+        self._entered.append(self._manager())
+        return self._entered[-1].__enter__()
+
+    def __enter__(self) -> Any:
+        return self.enable()
+
+    def disable(self) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+
+def _scope(function: Callable[P, Iterator[Any]]) -> Callable[P, _Scope]:
+    @wraps(function)
+    def build(*args: P.args, **kwargs: P.kwargs) -> _Scope:
+        return _Scope(lambda: contextmanager(function)(*args, **kwargs))
+
+    return build
+
+
+@_scope
 def manual_clock(start: float | datetime | None = None) -> Iterator[ManualClock]:
     """Stop time for every store, at `start` (epoch seconds) or now, and yield the clock."""
-    seconds = start.timestamp() if isinstance(start, datetime) else start
-    previous, clock.manual = clock.manual, ManualClock(time.time() if seconds is None else seconds)
+    previous, clock.manual = clock.manual, ManualClock(time.time() if start is None else start)
     try:
         yield clock.manual
     finally:
         clock.manual = previous
 
 
-@contextmanager
+@_scope
 def limits_off() -> Iterator[None]:
     """Apply no limit at all."""
     previous, runtime.switched_off = runtime.switched_off, True
@@ -41,7 +71,7 @@ def limits_off() -> Iterator[None]:
         runtime.discard()
 
 
-@contextmanager
+@_scope
 def isolated() -> Iterator[None]:
     """Count under a key prefix of its own, and afterwards delete those counters and no others."""
     runtime.discard()

@@ -5,7 +5,7 @@ from django.core.management import call_command
 from rest_framework.authtoken.views import obtain_auth_token
 
 from django_throttlekit import Policy, ratelimit
-from tests.project.views import ok
+from tests.project.views import Api, ok
 
 
 def found():
@@ -74,7 +74,7 @@ def test_a_wrong_setting_names_itself_its_value_and_the_fix(
         ({"paths": ["^/api/.*"]}, "E004", "glob"),
         ({"views": ["/login/"]}, "E004", "paths"),
         ({"views": ["sigin"]}, "E013", "Did you mean 'signin'"),
-        ({"exclude": ["healthz"]}, "E013", "No URL has this name"),
+        ({"exclude": ["healthz"], "paths": "/*"}, "E013", "No URL has this name"),
         ({"tiers": ["pro"]}, "E004", "each tier"),
         ({"dry_run": "perhaps"}, "E004", "True or False"),
         ({"count_if": [4010]}, "E004", "4xx"),
@@ -187,3 +187,13 @@ def test_what_a_decorator_changes_in_a_named_policy_is_checked(configure, mount,
     configure(api={"rate": "9/min", "paths": "/*"})
     mount(a=ratelimit(policy="api", **changes)(ok))
     assert [number for number, _ in found()] == [code]
+
+
+def test_what_cannot_do_what_it_seems_to_is_pointed_out(settings, configure, mount):
+    settings.THROTTLE_KIT = {}
+    configure(api={"rate": "1/min", "cost": 5, "exclude": "/admin/*"})
+    mount(
+        a=ratelimit(ok),
+        b=type("Own", (Api,), {"throttle_scope": "api", "throttle_classes": []}).as_view(),
+    )
+    assert sorted(code for code, _ in found()) == ["E004", "W002", "W004", "W004", "W004"]

@@ -44,6 +44,12 @@ class Two(One):
     @limits_off()
     def test_off(self):
         self.assertEqual([self.client.get("/ok/").status_code for _ in range(2)], [200, 200])
+
+@limits_off()
+class Three(SimpleTestCase):
+    async def test_off(self):
+        await self.async_client.get("/ok/")
+        self.assertEqual((await self.async_client.get("/ok/")).status_code, 200)
 """
 DJANGO = ["django", "test", "--testrunner", "django_throttlekit.testing.TestRunner"]
 
@@ -52,8 +58,8 @@ DJANGO = ["django", "test", "--testrunner", "django_throttlekit.testing.TestRunn
     ("suite", "command", "summary"),
     [
         (PYTEST_SUITE, ["pytest", "-n", "2"], "8 passed"),
-        (DJANGO_SUITE, DJANGO, "Ran 5 tests"),
-        (DJANGO_SUITE, [*DJANGO, "--parallel", "2"], "Ran 5 tests"),
+        (DJANGO_SUITE, DJANGO, "Ran 6 tests"),
+        (DJANGO_SUITE, [*DJANGO, "--parallel", "2"], "Ran 6 tests"),
     ],
     ids=["xdist", "manage.py", "parallel"],
 )

@@ -1,18 +1,23 @@
 """Time, in whole milliseconds since the epoch."""
 
 import time
+from datetime import datetime, timedelta
 
 
 class ManualClock:
     """A clock that moves only when told."""
 
-    def __init__(self, start: float) -> None:
+    def __init__(self, start: float | datetime) -> None:
         self.set(start)
 
-    def set(self, epoch_seconds: float) -> None:
+    def set(self, epoch_seconds: float | datetime) -> None:
+        if isinstance(epoch_seconds, datetime):
+            epoch_seconds = epoch_seconds.timestamp()
         self.ms = round(epoch_seconds * 1000)
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: float | timedelta) -> None:
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
         self.ms += round(seconds * 1000)
 
     def time(self) -> float:

@@ -61,7 +61,7 @@ def parse_key(value: object, where: str) -> Key:
     if kind in ("ip", "user", "global") and not name:
         return Key(kind)
     if kind == "header" and re.fullmatch(r"[\w-]+", name, re.ASCII):
-        return Key(kind, name.lower().replace("_", "-"))
+        return Key(kind, name.removeprefix("HTTP_").lower().replace("_", "-"))
     if kind in ("get", "post", "url") and name:
         return Key(kind, name)
     try:

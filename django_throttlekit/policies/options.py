@@ -107,7 +107,11 @@ def _patterns(value: object, where: str) -> tuple[str, ...]:
     for pattern in patterns:
         if not isinstance(pattern, str) or len(pattern) > 500:
             raise ValueError(_("Give text of up to 500 characters for each."))
-        if pattern.startswith("^") or "://" in pattern or re.search(r"<.*>|\.\*|\$$", pattern):
+        if (
+            pattern.startswith("^")
+            or "://" in pattern
+            or re.search(r"<.*>|\{.*\}|\.\*|\$$", pattern)
+        ):
             reason = _('%s is not a glob. Write a path with * for any part, such as "/api/*".')
             raise ValueError(reason % shown(pattern))
         if re.search(r"\?.*=", pattern):

@@ -1,9 +1,12 @@
 """Races between real workers."""
 
 import asyncio
+import re
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.client import HTTPException
 
 import pytest
 
@@ -115,3 +118,20 @@ def test_a_slot_is_released_when_the_client_of_a_stream_disconnects():
             assert b" 200 " in stream.recv(100)
             assert site.request("/async/").status == 429
         wait_for(lambda: site.request("/async/").status == 200, 5)
+
+
+@pytest.mark.parametrize("path", ["/slow/", "/decorated/"])
+@pytest.mark.parametrize("server", ["uvicorn", "gunicorn"])
+def test_a_sync_view_keeps_its_slot_until_it_ends_though_its_client_has_gone(server, path):
+    with Site(
+        server, 1, THROTTLEKIT={"POLICIES": {"p": {"concurrency": 1, "paths": ["/slow/"]}}}
+    ) as site:
+        with socket.create_connection(("127.0.0.1", site.port)) as impatient:
+            impatient.sendall(f"GET {path}?seconds=1 HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            wait_for(lambda: "slow view starts" in site.log())
+        wait_for(lambda: site.request(path).status == 200, 5)
+        assert re.findall(r"slow view (\w+)", site.log()) == ["starts", "ends"] * 2
+
+        with suppress(HTTPException, OSError):
+            site.request(f"{path}?parts=10")  # a stream that raises
+        wait_for(lambda: site.request(path).status == 200, 5)

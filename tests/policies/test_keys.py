@@ -93,8 +93,9 @@ def test_odd_values_are_counted_normally_and_apart(on_redis, keyed, client):
     assert max(map(len, on_redis.stored())) < 100
 
 
-def test_a_header_is_exact_and_its_absence_counts_by_address(keyed, client):
-    keyed(" Header: x_api_key")
+@pytest.mark.parametrize("key", [" Header: x_api_key", "header:HTTP_X_API_KEY"])
+def test_a_header_is_exact_and_its_absence_counts_by_address(keyed, client, key):
+    keyed(key)
     assert [left(client.get("/ok/", headers={"X-Api-Key": key})) for key in ("k", "k", "K")] == [
         49,
         48,

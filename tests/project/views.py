@@ -65,6 +65,14 @@ async def endless(request):
     return StreamingHttpResponse(parts())
 
 
+@transaction.non_atomic_requests
+def slow(request):
+    print("slow view starts", flush=True)
+    time.sleep(float(request.GET.get("seconds", 0)))
+    print("slow view ends", flush=True)
+    return StreamingHttpResponse(b"%d" % (1 / int(n)) for n in request.GET.get("parts", "1"))
+
+
 class Api(APIView):
     def get(self, request):
         return Response({"user": str(request.user)})

@@ -199,11 +199,33 @@ class OwnNumbers(drf.UserRateThrottle):
         return "free" in request.query_params or super().allow_request(request, view)
 
 
-@pytest.mark.parametrize("throttle", [OwnScope, OwnRate, OwnKey, OwnParsing, OwnNumbers])
+class Doubled(drf.AnonRateThrottle):
+    rate = "1/hour"
+
+    def __init__(self):
+        super().__init__()
+        self.num_requests *= 2
+
+
+class NumbersByKey(drf.AnonRateThrottle):
+    rate = "9/hour"
+
+    def get_cache_key(self, request, view):
+        self.num_requests = 2
+        return super().get_cache_key(request, view)
+
+    def throttle_failure(self):
+        raise exceptions.Throttled(detail=f"Only {self.num_requests} in {self.duration} s.")
+
+
+@pytest.mark.parametrize(
+    "throttle", [OwnScope, OwnRate, OwnKey, OwnParsing, OwnNumbers, Doubled, NumbersByKey]
+)
 def test_the_usual_subclassing_works(rates, mount, client, throttle):
     rates(burst="2/min", plenty="99/min")
     mount(a=view_with(drf.PolicyThrottle, throttle))
     assert statuses(client, "/a/?shop=1", 3) == [200, 200, 429]
+    assert ("Only 2 in 3600 s." in client.get("/a/?shop=1").text) == (throttle is NumbersByKey)
     assert client.get("/a/?free").status_code == (200 if throttle in (OwnKey, OwnNumbers) else 429)
 
 

@@ -1,13 +1,14 @@
 """count_if, tiers, penalty and concurrency, at every entry point."""
 
 import asyncio
-import gc
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth import authenticate
 from django.contrib.auth.views import LoginView
 from django.http import Http404, HttpResponse, StreamingHttpResponse
+from django.template import engines
+from django.template.response import SimpleTemplateResponse
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.decorators import api_view, throttle_classes
 
@@ -192,9 +193,19 @@ def test_a_live_worker_renews_its_slots_and_a_dead_ones_lapse(production, rf, cl
         runtime.current().leases.renew(older_than=0)
         assert view(rf.get("/")).status_code == 429
     held.close()
-    assert view(rf.get("/")).status_code == 200  # and this one is never closed
-    gc.collect()
-    clock.advance(40)
-    runtime.current().leases.renew(older_than=0)
-    clock.advance(20)
+    assert view(rf.get("/")).status_code == 200  # and this one is never renewed
+    clock.advance(59)
+    assert view(rf.get("/")).status_code == 429
+    clock.advance(1)
     assert view(rf.get("/")).status_code == 200
+
+
+def test_a_callable_can_read_a_response_that_is_rendered_late(limit, web):
+    page = engines["django"].from_string("{{ text }}")
+    limit(
+        lambda request: SimpleTemplateResponse(page, {"text": request.GET["text"]}),
+        rate="1/h",
+        count_if=lambda response: response.content == b"wrong",
+    )
+    assert statuses(web, "/a/?text=right", 2) == [200, 200]
+    assert statuses(web, "/a/?text=wrong", 2) == [200, 429]
