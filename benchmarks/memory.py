@@ -11,7 +11,6 @@ from django.conf import settings
 
 from benchmarks.harness import address, configured, project, table
 from django_throttlekit import Policy, limiter, runtime
-from django_throttlekit.stores.selection import memories
 from django_throttlekit.testing import manual_clock
 from tests.support.servers import Memcached, Postgres
 
@@ -84,7 +83,7 @@ def main(redis, postgres, memcached):
         with configured(redis, cache, CACHE="default", STORE_TIMEOUT=5):
             for algorithm in TARGETS:
                 redis.call("FLUSHALL")
-                memories[""].clear()
+                runtime.current().stores.all[-1].store.clear()
                 found[algorithm, name] = per_subject(algorithm, size)
     table(
         ["Bytes a subject", "Target on Redis", *stores],

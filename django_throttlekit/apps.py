@@ -14,6 +14,6 @@ class ThrottlekitConfig(AppConfig):
         register(checks.check, "throttlekit")
         shutdown.watch_uvicorn()
         if apps.is_installed("drf_spectacular"):
-            from django_throttlekit.web import openapi
+            from django_throttlekit import openapi
 
             openapi.install()

@@ -2,37 +2,21 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
 
-from django_throttlekit import metrics, runtime, shutdown, verdict
+from django_throttlekit import metrics, reporting, runtime, shutdown, verdict
 from django_throttlekit.core import clock
 from django_throttlekit.core.decision import Decision
-from django_throttlekit.core.rates import Rate
 from django_throttlekit.core.types import HIT, NEVER, Charge
-from django_throttlekit.db import testrun
 from django_throttlekit.failover import Result
 from django_throttlekit.leases import Hold
 from django_throttlekit.plan import Plan
-from django_throttlekit.policies import subjects
-from django_throttlekit.policies.options import METHODS
 from django_throttlekit.policies.overrides import ANY_POLICY
 from django_throttlekit.policies.policy import Policy, Use
-from django_throttlekit.policies.routing import resolved
+from django_throttlekit.reporting import Denied
 from django_throttlekit.runtime import Runtime
-from django_throttlekit.signals import request_denied
 from django_throttlekit.visit import Refusal, Standing, Visit, watching_login
-
-
-class Denied(NamedTuple):
-    """A denial to audit, enforced or not."""
-
-    outcome: str
-    subject: str
-    decision: Decision
-    charge: Charge | None = None
 
 
 def ready() -> Runtime:
@@ -59,8 +43,8 @@ def decide(live: Runtime, visit: Visit, uses: Sequence[Use], op: int = HIT) -> R
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, live.stores.run(op, plan.charges), denials)
-    if (denials or metrics.on) and op == HIT and _record(plan, refusal, denials):
-        _tell(plan, denials)
+    if (denials or metrics.on) and op == HIT and reporting.record(plan, refusal, denials):
+        reporting.tell(plan, denials)
     return refusal
 
 
@@ -77,8 +61,8 @@ async def adecide(
     refusal, denials = _blocked(plan) if plan.blocks else (None, [])
     if plan.charges and not refusal:
         refusal = _conclude(plan, await _acharge(plan, op), denials)
-    if (denials or metrics.on) and op == HIT and _record(plan, refusal, denials):
-        await sync_to_async(_tell)(plan, denials)
+    if (denials or metrics.on) and op == HIT and reporting.record(plan, refusal, denials):
+        await sync_to_async(reporting.tell)(plan, denials)
     return refusal
 
 
@@ -179,54 +163,3 @@ def _watched(
         return Denied("dry_run", subject, decision, charge)
     visit.decision = visit.flagged = decision
     return Denied("flagged", subject, decision, charge)
-
-
-def _record(plan: Plan, refusal: Refusal | None, denials: list[Denied]) -> bool:
-    """Count the outcome in memory. True if there is more to do, which may block."""
-    live = plan.live
-    if metrics.on:
-        outcomes = {} if refusal else {policy.name: "allowed" for policy, _, _ in plan.applied}
-        outcomes.update((str(denied.decision.policy), denied.outcome) for denied in denials)
-        for name, outcome in outcomes.items():
-            metrics.decision(name, outcome)
-    if not denials:
-        return False
-    for denied in denials if live.config.audit else ():
-        name, describe = str(denied.decision.policy), partial(_details, plan, denied)
-        live.audit.record(name, denied.subject, denied.outcome, clock.now(), describe)
-    return live.testing or bool(request_denied.receivers)
-
-
-def _tell(plan: Plan, denials: list[Denied]) -> None:
-    if plan.live.testing and plan.live.audit.buffer:
-        testrun.flush(plan.live.audit, plan.request is not None)
-    for outcome, subject, decision, _ in denials:
-        request_denied.send_robust(
-            Policy, request=plan.request, decision=decision, subject=subject, outcome=outcome
-        )
-
-
-def _details(plan: Plan, denied: Denied) -> dict[str, Any]:
-    """What an audit row says beyond its count. It holds no text that the client chose."""
-    request, charge, subject = plan.request, denied.charge, denied.subject
-    opaque = [part for part in subject.split("+") if part.startswith(("key:", "field:"))]
-    details = {
-        "ip": plan.client.text,
-        "user": subjects.user_id(subject),
-        "digest": "".join(opaque[:1]),
-    }
-    if charge:
-        limit = charge.limit
-        details["rate"] = (
-            f"{limit.quota} at once" if limit.slots else str(Rate(limit.quota, limit.window))
-        )
-        details["counters"] = " ".join(
-            c.limit.counter for c in plan.charges if c.policy is charge.policy
-        )
-    if request is not None:
-        match, method = request.resolver_match or resolved(request), str(request.method)
-        details["user"] = details["user"] or subjects.user_id(subjects.loaded_user(request) or "")
-        details["method"] = method if method in METHODS else "OTHER"
-        details["route"] = match.route[:300] if match else ""
-    details["user"] = details["user"].replace("\0", "")
-    return details

@@ -37,14 +37,14 @@ class Stores:
         self._threads = ThreadPoolExecutor(max(stores[0].width, 4), "throttlekit")
 
     def run(self, op: int, charges: Sequence[Charge]) -> Result:
-        if (self.recent.entries or self.touched is not None) and (
+        asked = time.monotonic()
+        if (asked < self.recent.until or self.touched is not None) and (
             recalled := self._recall(op, charges)
         ):
             return recalled
         if self.primary.error:
             self.primary.probe_if_due()
             return self._stand_in(op, charges)
-        asked = time.monotonic()
         try:
             answer = self.primary.run(op, charges)
         except StoreError:
@@ -54,11 +54,12 @@ class Stores:
         return self._note(op, charges, answer, asked)
 
     async def arun(self, op: int, charges: Sequence[Charge]) -> Result:
-        if (self.recent.entries or self.touched is not None) and (
+        asked = time.monotonic()
+        if (asked < self.recent.until or self.touched is not None) and (
             recalled := self._recall(op, charges)
         ):
             return recalled
-        asked, rest = time.monotonic(), self.run
+        rest = self.run
         try:
             if answer := await self.primary.arun(op, charges):
                 return self._note(op, charges, answer, asked)
@@ -97,7 +98,7 @@ class Stores:
     def _recall(self, op: int, charges: Sequence[Charge]) -> Result | None:
         if self.touched is not None:
             self.touched.update((charge.key, charge) for charge in charges)
-        elif self.recent.entries and op == HIT and not clock.manual:
+        elif op == HIT and not clock.manual:
             answer = self.recent.recall(charges)
             return answer and Result(*answer, charges)
         return None

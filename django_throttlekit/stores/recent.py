@@ -12,6 +12,7 @@ _TRUSTED_MS = 1000  # how long a reset made by another process can go unseen
 class RecentDenials:
     def __init__(self) -> None:
         self.entries: dict[tuple[Charge, ...], tuple[float, float, Answer]] = {}
+        self.until = 0.0  # no entry lasts beyond this
 
     def recall(self, charges: Sequence[Charge]) -> Answer | None:
         if entry := self.entries.get(tuple(charges)):
@@ -30,5 +31,6 @@ class RecentDenials:
         if any(not charge.soft for charge, _ in over):
             if len(self.entries) >= MAX_DENIALS:
                 self.entries = {}
+            self.until = time.monotonic() + _TRUSTED_MS / 1000
             lasts = min(_TRUSTED_MS, *(wait - 1 for _, wait in over))
             self.entries[tuple(charges)] = asked + lasts / 1000, time.monotonic(), answer
