@@ -83,7 +83,8 @@ def main(redis, postgres, memcached):
         with configured(redis, cache, CACHE="default", STORE_TIMEOUT=5):
             for algorithm in TARGETS:
                 redis.call("FLUSHALL")
-                runtime.current().stores.all[-1].store.clear()
+                if name == "Memory":
+                    runtime.current().stores.primary.store.clear()
                 found[algorithm, name] = per_subject(algorithm, size)
     table(
         ["Bytes a subject", "Target on Redis", *stores],

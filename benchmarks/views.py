@@ -225,7 +225,7 @@ def main(redis):
             if "throttlekit" not in item[0] and item[0] != "django-ratelimit"
         ),
     )
-    print(f"A flood of 10,000 denied requests made {flood} Redis calls. The target is under 100.")
+    print(f"Redis calls in a flood of 10,000 denied requests: {flood}. The target is under 100.")
     chart.bars("overhead.svg", "Microseconds added to an allowed request, on Redis", added)
 
 

@@ -151,38 +151,36 @@ def counter_give(state: State, now: int, charge: Charge) -> State | None:
 # is a subtraction. While every cost is 1 an entry is narrow: only the low 32 bits of that time.
 
 _HEAD, _NARROW, _WIDE = Struct("<BQ"), Struct("<I"), _TWO
-_WRAP = 2**32
+_START, _WRAP = _HEAD.size, 2**32
 
 
 class _Log:
-    __slots__ = ("body", "expires", "size", "total", "width")
+    __slots__ = ("body", "expires", "size", "total", "wide_entries", "width")
 
     def __init__(self, state: State) -> None:
         self.expires, body = state
         self.body = body = body or _HEAD.pack(_NARROW.size, 0)
         self.width, self.total = _HEAD.unpack_from(body)
-        self.size, spare = divmod(len(body) - _HEAD.size, self.width)
-        if spare or self.width not in (_NARROW.size, _WIDE.size):
+        self.size, spare = divmod(len(body) - _START, self.width)
+        self.wide_entries = self.width == _WIDE.size
+        if spare or not (self.wide_entries or self.width == _NARROW.size):
             raise ValueError("damaged log")
 
     def leaves(self, index: int) -> int:
-        offset = _HEAD.size + index * self.width
-        if self.width == _WIDE.size:
-            return int(_WIDE.unpack_from(self.body, offset)[0])
-        return int(
-            self.expires - (self.expires - _NARROW.unpack_from(self.body, offset)[0]) % _WRAP
-        )
+        entry = _WIDE if self.wide_entries else _NARROW
+        stored: int = entry.unpack_from(self.body, _START + index * self.width)[0]
+        return stored if self.wide_entries else self.expires - (self.expires - stored) % _WRAP
 
     def before(self, index: int) -> int:
-        if self.width == _WIDE.size and index < self.size:
-            return int(_WIDE.unpack_from(self.body, _HEAD.size + index * self.width)[1])
+        if self.wide_entries and index < self.size:
+            return int(_WIDE.unpack_from(self.body, _START + index * self.width)[1])
         return int(self.total - self.size + index)
 
     def first_after(self, moment: int) -> int:
         return bisect_right(range(self.size), moment, key=self.leaves)
 
     def raw(self, start: int, stop: int) -> bytes:
-        return self.body[_HEAD.size + start * self.width : _HEAD.size + stop * self.width]
+        return self.body[_START + start * self.width : _START + stop * self.width]
 
     def wide(self, start: int, less: int) -> bytes:
         """The entries from `start` on, wide, with `less` taken off their totals."""
@@ -200,7 +198,7 @@ def log_take(state: State, now: int, charge: Charge, cost: int) -> Taken:
     limit, log = charge.limit, _Log(state)
     first, oldest = 0, log.leaves(0) if log.size else 0
     if oldest <= now and log.size:
-        first = log.first_after(now)
+        first = 1 if log.size > 1 and log.leaves(1) > now else log.first_after(now)
         oldest = log.leaves(first) if first < log.size else 0
     gone = log.before(first)
     left = limit.capacity - (log.total - gone)
@@ -208,13 +206,13 @@ def log_take(state: State, now: int, charge: Charge, cost: int) -> Taken:
     reset = oldest or (leaves if cost else now)
     if cost > left:
         enough = first + cost - left  # if every cost is 1
-        if log.width == _WIDE.size:
+        if log.wide_entries:
             enough = bisect_left(range(log.size), gone + cost - left, first, key=log.before)
         return log.leaves(enough - 1), left, reset, None
     width, total = log.width, log.total
-    if width == _NARROW.size and cost <= 1 and limit.window < _WRAP:
+    if not log.wide_entries and cost <= 1 and limit.window < _WRAP:
         entries = log.raw(first, log.size) + _NARROW.pack(leaves % _WRAP)
-    elif width == _WIDE.size and total < 2**52:
+    elif log.wide_entries and total < 2**52:
         entries = log.raw(first, log.size) + _WIDE.pack(leaves, total)
     else:
         width, total = _WIDE.size, total - gone
@@ -229,8 +227,7 @@ def log_give(state: State, now: int, charge: Charge) -> State | None:
         if log.before(index + 1) - log.before(index) == cost:
             if log.size - first == 1:
                 return EMPTY
-            narrow = log.width == _NARROW.size
-            later = log.raw(index + 1, log.size) if narrow else log.wide(index + 1, cost)
+            later = log.wide(index + 1, cost) if log.wide_entries else log.raw(index + 1, log.size)
             head = _HEAD.pack(log.width, log.total - cost)
             return log.expires, head + log.raw(first, index) + later
         index -= 1

@@ -16,6 +16,7 @@ from django_throttlekit.errors import logger
 from django_throttlekit.stores.base import Busy, Store, StoreError, attempts
 
 _SETUP = """
+PRAGMA page_size = 2048; -- each write logs whole pages, and most states are small
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS counter (key TEXT NOT NULL UNIQUE, expires INTEGER, state BLOB);

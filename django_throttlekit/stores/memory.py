@@ -24,10 +24,12 @@ class MemoryStore(Store):
         self._lock = threading.Lock()
 
     def run(self, op: int, charges: Sequence[Charge]) -> Answer:
-        keys = [charge.key for charge in charges]
+        keys, values = [], []
         with self._lock:
             counters, now = self.counters, clock.now()
-            values = [counters[key][1] if key in counters else None for key in keys]
+            for charge in charges:
+                keys.append(key := charge.key)
+                values.append(counters[key][1] if key in counters else None)
             readings, writes = step(op, charges, values, now)
             for index, expires, value in writes:
                 counters.pop(keys[index], None)
