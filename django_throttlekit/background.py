@@ -29,6 +29,8 @@ class Repeater:
     def stop(self) -> None:
         self._stopped = True
         self.wake()
+        if self.running:
+            self._thread.join(1)  # so that it does not reopen what is closed next
 
     def _run(self) -> None:
         while not self._stopped:

@@ -54,6 +54,9 @@ class EmbeddedStore(Store):
                 self._db.close()
                 self._db = None
 
+    def __del__(self) -> None:
+        self.close()
+
     @contextmanager
     def closed(self) -> Iterator[None]:
         """SQLite forbids carrying a connection across a fork."""

@@ -53,6 +53,7 @@ REST_FRAMEWORK = {
     "DEFAULT_THROTTLE_CLASSES": ["django_throttlekit.drf.PolicyThrottle"],
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
 }
+MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
