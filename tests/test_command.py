@@ -141,3 +141,11 @@ def test_reset_says_when_it_found_nothing_and_takes_a_subjects_parts(client):
 def test_explain_applies_a_users_override_only_where_a_request_would(admin_user, path, outcome):
     run("block --user admin")
     assert run(f"explain {path} --user admin --json")["outcome"] == outcome
+
+
+def test_explain_gives_callables_a_real_anonymous_user(configure):
+    configure(
+        api={"rate": "1/h", "paths": "/*", "tiers": {"free": "7/h"}},
+        TIER=lambda request: "pro" if request.user.groups.exists() else "free",
+    )
+    assert "7 of 7 left" in run("explain /ok/")

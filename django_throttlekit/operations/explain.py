@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from django.apps import apps
 from django.core.handlers.wsgi import WSGIRequest
 from django.utils.functional import SimpleLazyObject
 from django.utils.translation import gettext as _
@@ -45,9 +46,12 @@ class Explanation(NamedTuple):
     block: Rule | None  # one that refuses the request
 
 
-class _Anonymous:
-    is_authenticated = is_staff = is_superuser = is_active = False
-    is_anonymous, pk, id = True, None, None
+def _anonymous() -> Any:
+    if not apps.is_installed("django.contrib.auth"):
+        return None
+    from django.contrib.auth.models import AnonymousUser
+
+    return AnonymousUser()
 
 
 def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -> Explanation:
@@ -94,7 +98,7 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
     stage(snapshot.router.uses(request))
     if match:
         if inventory.throttles_on(match.func)[1]:
-            request.user = user or _Anonymous()  # DRF has loaded it by the time its throttles run
+            request.user = user or _anonymous()  # DRF has loaded it by the time its throttles run
         stage(inventory.uses_at(match.func, request.method, request))
     outcome = next((name for name, holds in outcomes.items() if holds), "allowed")
     return Explanation(
@@ -119,7 +123,7 @@ def _request(method: str, url: str, ip: str, user: Any) -> Any:
     )
     # Lazy, as Django's is, because an override for a user applies only once it is loaded.
     request.user = SimpleLazyObject(
-        lambda: vars(request).setdefault("_cached_user", user or _Anonymous())
+        lambda: vars(request).setdefault("_cached_user", user or _anonymous())
     )
     request.auth = None
     return request
