@@ -63,13 +63,13 @@ def problems() -> list[ConfigError]:
 
 def _project(config: conf.Config) -> list[ConfigError]:
     urls = list(routes())
-    uses = [use for route in urls for use in inventory.uses_at(route.view)]
-    declared = [use.policy for use in uses if isinstance(use.policy, Policy)]
+    uses = [(route, use) for route in urls for use in inventory.uses_at(route.view)]
+    declared = [use.policy for _route, use in uses if isinstance(use.policy, Policy)]
     return [
         *_middleware(config),
         *_views(config, urls),
         *_policies(config, declared),
-        *_changes(config, urls),
+        *_named(config, uses),
         *_idle(config, urls),
         *_leftovers(),
     ]
@@ -131,12 +131,6 @@ def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
                     "this view's throttle_classes, or exclude the view."
                 )
                 yield ConfigError("E012", f"{use.policy.where} on the view", cls.__name__, reason)
-        for use in inventory.uses_at(route.view):
-            if isinstance(use.policy, str) and use.policy not in config.policies:
-                reason = (
-                    "Unless the admin has it, it limits nothing. Add it to THROTTLEKIT['POLICIES']."
-                )
-                yield ConfigError("W001", f"The policy of {route.name}", use.policy, reason)
 
 
 def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigError]:
@@ -161,20 +155,24 @@ def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigErr
             yield error
 
 
-def _changes(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
-    """What decorators change in the policies that they name."""
+def _named(config: conf.Config, uses: list[tuple[Route, Use]]) -> Iterator[ConfigError]:
+    """The policies that views name, and what decorators change in them."""
     router = Router((policy, Use(name)) for name, policy in config.policies.items())
-    for route in urls:
-        for use in inventory.uses_at(route.view):
-            changes, where = use.changes or Changes(), f"@ratelimit on {route.name}"
-            for hook in hooks_in(tuple(read_options(changes, where).values())):
-                hook.check()
-            if changes.keys() == {"cost"} and Use(use.policy) in router.at(route.path, route.name):
-                reason = (
-                    f"The middleware has charged {use.policy!r} by then, at its own cost. "
-                    "Exclude this view from the policy, or give the policy a cost callable."
-                )
-                yield ConfigError("E008", f"{where}['cost']", changes["cost"], reason)
+    for route, use in uses:
+        if isinstance(use.policy, str) and use.policy not in config.policies:
+            reason = (
+                "Unless the admin has it, it limits nothing. Add it to THROTTLEKIT['POLICIES']."
+            )
+            yield ConfigError("W001", f"The policy of {route.name}", use.policy, reason)
+        changes, where = use.changes or Changes(), f"@ratelimit on {route.name}"
+        for hook in hooks_in(tuple(read_options(changes, where).values())):
+            hook.check()
+        if changes.keys() == {"cost"} and Use(use.policy) in router.at(route.path, route.name):
+            reason = (
+                f"The middleware has charged {use.policy!r} by then, at its own cost. "
+                "Exclude this view from the policy, or give the policy a cost callable."
+            )
+            yield ConfigError("E008", f"{where}['cost']", changes["cost"], reason)
 
 
 def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
@@ -186,7 +184,7 @@ def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
                 "W004", f"{policy.where}['exclude']", policy.options["exclude"], reason
             )
         cost = policy.cost if isinstance(policy.cost, int) else 0
-        if any(0 < x.capacity < cost for x in policy.limits if x.label and not x.slots):
+        if any(0 < x.capacity < cost for x in policy.limits if x.is_rate):
             reason = "That is above the limit, so every request is denied. Lower it."
             yield ConfigError("W004", f"{policy.where}['cost']", cost, reason)
     for route in urls:

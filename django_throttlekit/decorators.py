@@ -28,11 +28,8 @@ from django_throttlekit.web.views import drf_class
 
 View = TypeVar("View", bound=Callable[..., Any])
 
-_MAY_CHANGE = (
-    "cost",
-    "key",
-    "method",
-)  # of a named policy; the rest would give its counters two limits
+# Of a named policy. The other options would give its counters two limits.
+_MAY_CHANGE = ("cost", "key", "method")
 _naming = threading.RLock()
 _first_at: dict[object, Policy] = {}
 
@@ -130,10 +127,8 @@ class ratelimit:
                 )
             elif self._group is not None:
                 policy = build(self._group)
-            elif first:
-                policy = build(first.name)
             else:
-                policy = registry.declare_apart(path[-(MAX_NAME - 8) :], build)
+                policy = build(first.name if first else registry.free_name(path[-(MAX_NAME - 8) :]))
             if not first:
                 registry.declare_shared(policy)
                 if place:
@@ -188,9 +183,8 @@ def uses_on(view: Any, method: str | None = None) -> tuple[Use, ...]:
         )
         for name in ["dispatch", *(actions.get(verb, verb) for verb in verbs)]:
             handler: Any = getattr(cls, name, None)
-            if (
-                getattr(handler, "__name__", "") == "handler"
-            ):  # DRF's @api_view keeps the function here
+            # DRF's @api_view keeps the function in a closure of this name.
+            if getattr(handler, "__name__", "") == "handler":
                 handler = inspect.getclosurevars(handler).nonlocals.get("func")
             uses += uses_on_method(cls, handler) or uses_on(handler)
     return uses

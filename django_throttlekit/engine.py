@@ -54,7 +54,7 @@ async def adecide(
     if not live.enabled:
         return None
     plan = Plan(live, visit, uses)
-    if plan.may_block():
+    if plan.needs_thread():
         await sync_to_async(plan.fill)()
     else:
         plan.fill()

@@ -54,7 +54,7 @@ def _work(live: Runtime, request: Any) -> tuple[Sequence[Use], Any] | None:
         request.ratelimit, request.limited = UNLIMITED, False
         return None
     for use in uses:
-        if (policy := snapshot.policy(use.policy, use.changes)) and policy.blocks:
+        if (policy := snapshot.policy(use.policy, use.changes)) and policy.needs_thread:
             match = resolved(request)
             return uses, match and drf_class(match.func)
     return uses, None

@@ -51,12 +51,12 @@ class Plan:
             if policy and (not policy.methods or plain is None or plain.method in policy.methods):
                 self.wanted.append((use, policy))
 
-    def may_block(self) -> bool:
+    def needs_thread(self) -> bool:
         """Whether `fill` must be kept off an event loop."""
-        return self.request is not None and any(policy.blocks for _, policy in self.wanted)
+        return self.request is not None and any(policy.needs_thread for _, policy in self.wanted)
 
     def fill(self) -> None:
-        if self.visit.before_drf and self.may_block():
+        if self.visit.before_drf and self.needs_thread():
             self._fill_before_drf()
         else:
             for use, policy in self.wanted:
@@ -75,7 +75,7 @@ class Plan:
                 except NeedsUser:
                     # A blocked address must not get as far as having its credentials checked.
                     rule = self.overrides and self._override(policy.name, self.client.subject)
-                    if rule and rule.action == BLOCK and use.block and not policy.dry_run:
+                    if rule and rule.action == BLOCK and not _only_watches(use, policy, rule):
                         self.blocks += (Block(policy, self.client.subject, rule),)
                     self.visit.handed += (use,)
 
@@ -90,9 +90,7 @@ class Plan:
         soft, rule = policy.dry_run or not use.block, None
         if self.overrides and (rule := self._override(policy.name, subject)):
             if rule.action == BLOCK:
-                # A block on all policies holds even where this one would only watch.
-                soft = soft and bool(rule.policy)
-                self.blocks += (Block(policy, subject, rule, soft),)
+                self.blocks += (Block(policy, subject, rule, _only_watches(use, policy, rule)),)
             limits = () if rule.action in (BLOCK, ALLOW) else _rerated(policy, rule, limits)
         group = len(self.applied)
         self.applied.append((policy, subject, rule))
@@ -145,8 +143,8 @@ class Plan:
 
     def _block_everywhere(self) -> None:
         """A blocked client is refused also where no enforced policy applies."""
-        for use, policy in self.wanted:
-            if not policy.dry_run and (use.block or not self.visit.handed):
+        for _, policy in self.wanted:
+            if not policy.dry_run:
                 return
         rule = self._override(ANY_POLICY, self.client.subject)
         if rule and rule.action == BLOCK:
@@ -171,6 +169,11 @@ class Plan:
         if joined:  # uses that share a penalty are one group, and it comes after all their rates
             self.charges = [c._replace(group=joined.get(c.group, c.group)) for c in self.charges]
             self.charges.sort(key=lambda c: (c.limit.slots, c.limit.algorithm is Algorithm.PENALTY))
+
+
+def _only_watches(use: Use, policy: Policy, block: Rule) -> bool:
+    """A block on all policies holds even where this one denies nothing."""
+    return bool(block.policy) and (policy.dry_run or not use.block)
 
 
 def _cost(value: object) -> int:

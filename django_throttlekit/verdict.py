@@ -40,9 +40,13 @@ def wait(standing: Standing) -> int:
     return NEVER if reading.ready >= NEVER else reading.ready - now
 
 
+def seconds(waiting: int) -> float | None:
+    return None if waiting >= NEVER else waiting / 1000
+
+
 def decision(standing: Standing, waiting: int = 0) -> Decision:
     charge, reading, _ = standing
-    retry_after = None if waiting >= NEVER else waiting / 1000
+    retry_after = seconds(waiting) if waiting else 0.0
     return Decision(
         not waiting,
         charge.limit.capacity,

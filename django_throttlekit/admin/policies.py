@@ -132,8 +132,9 @@ class StoredPolicyForm(ModelForm):
         if self.errors:
             return self.cleaned_data
         row = StoredPolicy(**self.cleaned_data).row()
+        bases: list[Any] = policies.bases(row.name)
         for other in {entry.name for entry in policies.listing()} - {row.name, self._old_name}:
-            if other.casefold() == row.name.casefold() and not policies.bases(row.name):
+            if other.casefold() == row.name.casefold() and not bases:
                 raise forms.ValidationError(
                     {
                         "name": _("There is a policy named %s. Use that spelling, or another name.")
@@ -142,8 +143,7 @@ class StoredPolicyForm(ModelForm):
                 )
         try:
             check_row(row)
-            bases: list[Any] = policies.bases(row.name) or [None]
-            for base in bases if row.enabled else ():
+            for base in (bases or [None]) if row.enabled else ():
                 if not (policy := apply_row(row, base)):
                     reason = _("No policy in settings or code has this name, so it needs a rate.")
                     raise forms.ValidationError({"rate": reason})

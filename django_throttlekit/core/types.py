@@ -47,6 +47,10 @@ class Limit:
     label: str = ""  # the name that clients see
     slots: bool = False  # counts requests in flight, each as a hit that is refunded at its end
 
+    @property
+    def is_rate(self) -> bool:
+        return not self.slots and self.algorithm is not Algorithm.PENALTY
+
 
 class Charge(NamedTuple):
     """One counter's part in a store call."""

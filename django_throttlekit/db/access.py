@@ -35,7 +35,7 @@ def session(name: str) -> Iterator[Any]:
     connection.queries_log, connection.execute_wrappers = deque(maxlen=9000), []
     try:
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
-            yield model(name)._default_manager.using(alias)
+            yield model(name)._default_manager.db_manager(alias)
     finally:
         connection.queries_log, connection.execute_wrappers = watchers
         if was_closed and connection.connection is not None:

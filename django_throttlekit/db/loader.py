@@ -7,10 +7,9 @@ from contextlib import suppress
 
 from django_throttlekit import metrics
 from django_throttlekit.background import Repeater
-from django_throttlekit.core import clock
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import HIT, LOOK, Algorithm, Charge, Limit
-from django_throttlekit.db.access import UNUSABLE, moment, session
+from django_throttlekit.db.access import UNUSABLE, session
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.failover import Stores
 from django_throttlekit.policies.overrides import Overrides, Rule
@@ -28,11 +27,7 @@ def fetch() -> tuple[list[Row], list[Rule]]:
     with session("StoredPolicy") as policies:
         rows = [policy.row() for policy in policies.order_by("pk")]
         with session("Override") as overrides:
-            found = (
-                overrides.exclude(expires_at__lte=moment(clock.now()))
-                .order_by("pk")
-                .values_list(*Rule._fields[:-1], "expires_at")
-            )
+            found = overrides.live().order_by("pk").values_list(*Rule._fields[:-1], "expires_at")
             rules = [Rule.of(values) for values in found]
     return rows, rules
 

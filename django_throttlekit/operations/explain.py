@@ -11,7 +11,7 @@ from django.utils.functional import SimpleLazyObject
 from django.utils.translation import gettext as _
 
 from django_throttlekit import inventory, runtime, verdict
-from django_throttlekit.core.types import LOOK, NEVER
+from django_throttlekit.core.types import LOOK
 from django_throttlekit.errors import shown
 from django_throttlekit.failover import Result
 from django_throttlekit.operations.policies import limit_words
@@ -81,7 +81,7 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
                     limit_words(c.limit),
                     c.limit.capacity,
                     reading.remaining,
-                    _seconds(reading.ready, now),
+                    verdict.seconds(verdict.wait((c, reading, now))),
                 )
                 for c, reading, now in standings
                 if c.policy is policy and c.subject == subject
@@ -104,10 +104,6 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
     return Explanation(
         outcome, match.view_name if match else "", list(applied.values()), next(iter(blocks), None)
     )
-
-
-def _seconds(ready: int, now: int) -> float | None:
-    return None if ready >= NEVER else (ready - now) / 1000
 
 
 def _request(method: str, url: str, ip: str, user: Any) -> Any:

@@ -78,7 +78,7 @@ def policy_words(policy: Policy) -> list[str]:
     if policy.cost != 1 and isinstance(policy.cost, int):
         words.append(_("Each request counts as %d.") % policy.cost)
     for tier, limits in policy.tiers.items():
-        rates = [limit_words(limit) for limit in limits if limit.label and not limit.slots]
+        rates = [limit_words(limit) for limit in limits if limit.is_rate]
         words.append(f"{tier}: {' '.join(rates) or _('No limit.')}")
     return words or [_("No limit.")]
 

@@ -126,12 +126,10 @@ class Policy:
         self.by_address = kinds == {"ip"}
         self.needs_user = "user" in kinds or bool(self.tiers)
         # Finding the subject may query the database or parse a body, so not on an event loop.
-        self.blocks = self.needs_user or "post" in kinds or bool(self.hooks)
+        self.needs_thread = self.needs_user or "post" in kinds or bool(self.hooks)
         self.refunds = bool(self.count_if or self.concurrency)
-        self.stored: tuple[object, Policy | None] = (
-            None,
-            None,
-        )  # with a stored row's changes; a cache
+        # The stored row last applied to this policy, and the result.
+        self.stored: tuple[object, Policy | None] = (None, None)
 
     def _conflict(self, option: str, reason: object) -> ConfigError:
         return ConfigError(

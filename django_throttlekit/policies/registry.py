@@ -4,7 +4,6 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
 
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.policies.policy import Policy
@@ -25,11 +24,10 @@ def declare(policy: Policy) -> Policy:
     return policy
 
 
-def declare_apart(stem: str, build: Callable[[str], Policy]) -> Policy:
-    """Declare a policy under `stem`, or if that is taken, under stem#2, stem#3..."""
+def free_name(stem: str) -> str:
+    """`stem`, or if that is taken, stem#2, stem#3..."""
     names = itertools.chain([stem], (f"{stem}#{n}" for n in itertools.count(2)))
-    with _lock:
-        return declare(build(next(name for name in names if not declared(name))))
+    return next(name for name in names if not declared(name))
 
 
 def declare_shared(policy: Policy) -> Policy:

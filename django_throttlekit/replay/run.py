@@ -206,7 +206,7 @@ class Replay:
 
     def _tally(self, policy: Policy) -> Tally:
         if policy not in self._tallies:
-            rates = [limit for limit in policy.limits if limit.algorithm is not Algorithm.PENALTY]
+            rates = [limit for limit in policy.limits if limit.is_rate]
             self._tallies[policy] = Tally(rates, settings.TIME_ZONE)
         return self._tallies[policy]
 

@@ -21,9 +21,8 @@ _CACHING_SET = frozenset(_CACHING)
 _FRESH = re.compile(r"\bpublic\b|\b(s-maxage|max-age)=\"?0*[1-9]")
 _UNSHARED = re.compile(r"\b(private|no-store|no-cache)\b(?!=)")
 
-Store = dict[
-    str, tuple[str, str]
-]  # as ResponseHeaders keeps them: lower-case name -> (name, value)
+# As ResponseHeaders keeps them: lower-case name -> (name, value).
+Store = dict[str, tuple[str, str]]
 
 
 class _Personal(ResponseHeaders):
@@ -92,8 +91,8 @@ def add(response: HttpResponseBase, visit: Visit, families: frozenset[str]) -> N
                 terms += f";w={window // 1000}"
             if reading.over:
                 reported = refusal and charge is refusal.reported
-                wait = decision if reported else verdict.decision(standing, verdict.wait(standing))
-                seconds = retry_after(wait.retry_after)
+                own = verdict.seconds(verdict.wait(standing))
+                seconds = retry_after(decision.retry_after if reported else own)
                 states += f', "{name}";r={reading.remaining}' + (f";t={seconds}" if seconds else "")
             else:
                 states += (

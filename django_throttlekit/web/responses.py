@@ -46,9 +46,8 @@ async def arefuse(request: HttpRequest, refusal: Refusal, view: Hook | None) -> 
 def mark(response: HttpResponseBase, refusal: Refusal) -> None:
     """Say when to retry, and keep the refusal from caches, whoever built it."""
     response.headers["Cache-Control"] = "no-store"
-    theirs = response.headers.get(
-        "Retry-After", ""
-    )  # another of DRF's throttles may ask for longer
+    # Another of DRF's throttles may ask for longer.
+    theirs = response.headers.get("Retry-After", "")
     if seconds := retry_after(refusal.decision.retry_after):
         response.headers["Retry-After"] = str(
             max(seconds, int(theirs) if theirs.isdecimal() else 0)

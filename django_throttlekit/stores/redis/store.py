@@ -56,9 +56,8 @@ class RedisStore(Store):
         manual, keys = clock.manual, b""
         packed = _CALL.pack(op, manual.ms, clock.MANUAL_TTL) if manual else _CALL.pack(op, -1, 1)
         for subject, limit, cost, group, soft, (past, present, future), receipt, _ in charges:
-            key = (
-                f"{self._prefix}{{{subject}}}{limit.counter}".encode()
-            )  # the prefix, then its `key`
+            # The prefix and the charge's `key`, spelled out to save a call.
+            key = f"{self._prefix}{{{subject}}}{limit.counter}".encode()
             keys += b"$%d\r\n%b\r\n" % (len(key), key)
             packed += _CHARGE.pack(
                 limit.algorithm, soft, group, limit.buckets, limit.quota, limit.window,
