@@ -1,4 +1,3 @@
 from django.core.asgi import get_asgi_application
 
 application = get_asgi_application()
-print("project loaded", flush=True)

@@ -45,18 +45,19 @@ class Server:
     def __enter__(self):
         try:
             self.start()
-        except BaseException:
-            print(self.log())
-            self.__exit__()
+        except BaseException as error:
+            self.__exit__(error)
             raise
         return self
 
     def __exit__(self, *error):
+        if any(error):
+            print(self.log()[-4000:])
         self.stop()
         shutil.rmtree(self.dir, ignore_errors=True)
 
     def start(self):
-        with open(self.dir / "log", "ab") as log:
+        with open(self.dir / "log", "wb") as log:
             options = {"cwd": self.dir, **self.options()}
             self.process = subprocess.Popen(
                 self.command(), stdout=log, stderr=log, start_new_session=True, **options
@@ -72,6 +73,7 @@ class Server:
         return True
 
     def log(self):
+        """What the server has printed since it was last started."""
         log = self.dir / "log"
         return log.read_text(errors="replace") if log.exists() else ""
 

@@ -64,6 +64,8 @@ class Site(Server):
                 "--threads",
                 "4",
                 "--no-control-socket",
+                "--config",
+                str(ROOT / "tests/support/gunicorn_hooks.py"),
                 f"{self.package}.wsgi",
             ]
         return [
@@ -77,9 +79,8 @@ class Site(Server):
         ]
 
     def ready(self):
-        return super().ready() and self.log().count("project loaded") >= (
-            1 if "--preload" in self.arguments else self.workers
-        )
+        # Every worker: gunicorn loses a stop signal that comes before one has set its handlers.
+        return super().ready() and self.log().count("startup complete") >= self.workers
 
     def manage(self, *arguments, check=True, **options):
         command = [sys.executable, *self.manage_py, *arguments]
@@ -141,4 +142,4 @@ class Example(Site):
         }
 
     def ready(self):
-        return Server.ready(self) and self.request("/healthz").status == 200
+        return super().ready() and self.request("/healthz").status == 200
