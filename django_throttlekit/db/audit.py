@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from django.db import connections, transaction
+from django.db import connections
 
 from django_throttlekit.background import Repeater
 from django_throttlekit.core import clock
-from django_throttlekit.db.access import UNUSABLE, moment, session
+from django_throttlekit.db.access import UNUSABLE, moment, session, writing
 from django_throttlekit.errors import log_seldom
 
 MAX_ROWS = 10_000
@@ -111,7 +111,7 @@ class Audit:
 
 def write(batch: dict[Slot, Tally]) -> None:
     """Make the rows that are missing, then add to all: an upsert that any database can do."""
-    with session("Denial") as denials, transaction.atomic(denials.db):
+    with writing("Denial") as denials:
         connection = connections[denials.db]
         quote, adapt = connection.ops.quote_name, connection.ops.adapt_datetimefield_value
         rows, additions = [], []
@@ -138,6 +138,7 @@ def prune(days: int, most: int) -> int:
     with session("Denial") as denials:
         old = denials.filter(minute__lt=moment(clock.now()) - timedelta(days))
         ids = list(old.order_by("minute").values_list("pk", flat=True)[:most])
-        if ids:
+    if ids:
+        with writing("Denial") as denials:
             denials.filter(pk__in=ids).delete()
-        return len(ids)
+    return len(ids)

@@ -34,12 +34,12 @@ class Store:
         """Drop idle connections. The store stays usable."""
 
 
-def attempts() -> Iterator[float]:
+def attempts(longest_pause: float = 0.01) -> Iterator[float]:
     """Pace the tries at something contended. Yields the seconds waited; ends by raising Busy."""
-    started, pause = time.monotonic(), 0.0002
+    started, pause = time.monotonic(), longest_pause / 50
     yield 0
     while (waited := time.monotonic() - started) < PATIENCE:
         time.sleep(random.uniform(0, pause))
-        pause = min(pause * 2, 0.01)
+        pause = min(pause * 2, longest_pause)
         yield waited
     raise Busy

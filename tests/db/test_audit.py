@@ -1,16 +1,20 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from django.db import OperationalError, connection
+from django.contrib.auth.models import Group
+from django.db import OperationalError, connection, transaction
 from django.utils import timezone
 from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Policy, limiter, ratelimit, runtime
-from django_throttlekit.db import audit
+from django_throttlekit.db import access, audit
 from django_throttlekit.db.access import moment
 from django_throttlekit.drf import PolicyThrottle
 from django_throttlekit.models import Denial
 from django_throttlekit.signals import request_denied
+from django_throttlekit.stores import base
 from tests.project.views import Api, ok
 from tests.support import statuses
 from tests.support.servers import wait_for
@@ -117,6 +121,48 @@ def test_a_worker_writes_in_the_background_and_prunes_with_no_cron(production, c
     limiter.hit(NONE, "a")
     wait_for(lambda: rows("policy") == [("6 days",), ("none",)], 2)
     assert runtime.current().audit.repeater.running
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("job", ["flush", "prune"])
+def test_a_view_that_reads_and_then_writes_does_not_fail_on_the_audit(monkeypatch, clock, job):
+    tried, saved = threading.Event(), threading.Event()
+
+    def attempts(**pace):
+        yield 0
+        tried.set()
+        saved.wait(20)
+        yield 0
+
+    monkeypatch.setattr(access, "attempts", attempts)
+    buffer = audit.Audit(30)
+    buffer.record("new", "s", "denied", clock.ms, dict)
+    then = moment(clock.ms) - timedelta(99)
+    Denial.objects.create(policy="old", subject="s", first_at=then, last_at=then)
+    with ThreadPoolExecutor(1) as thread:
+        with transaction.atomic():
+            assert not Group.objects.exists()
+            done = thread.submit(buffer.flush if job == "flush" else lambda: audit.prune(30, 9))
+            done.add_done_callback(lambda _: tried.set())
+            tried.wait(2)
+            Group.objects.create(name="staff")
+        saved.set()
+        done.result()
+    assert Group.objects.exists()
+    assert rows("policy") == ([("old",), ("new",)] if job == "flush" else [])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_denials_outlast_a_long_transaction(monkeypatch, clock):
+    monkeypatch.setattr(base, "PATIENCE", 0.05)
+    buffer = audit.Audit(30)
+    buffer.record("p", "s", "denied", clock.ms, dict)
+    with ThreadPoolExecutor(1) as thread:
+        with transaction.atomic():
+            assert rows() == []
+            thread.submit(buffer.flush).result()
+        thread.submit(buffer.flush).result()
+    assert rows("count") == [(1,)]
 
 
 def test_it_works_without_time_zones(settings, clock):
