@@ -18,6 +18,7 @@ from django.utils.translation import gettext_lazy as _
 from django_throttlekit import inventory, runtime
 from django_throttlekit.admin import lockout
 from django_throttlekit.admin.base import CappedPaginator, ReadOnlyPage
+from django_throttlekit.admin.search import SearchPage
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.operations import denials, targets
 
@@ -46,7 +47,7 @@ class _WithUserNames(ChangeList):
 
 
 @admin.register(Denial)
-class DenialAdmin(ReadOnlyPage):
+class DenialAdmin(SearchPage, ReadOnlyPage):
     list_display = ["when", "policy", "counted", "outcome", "count", "rate", "ip", "who", "request"]
     list_filter = ["outcome", ("minute", admin.DateFieldListFilter), PolicyFilter]
     fields = denials.FIELDS

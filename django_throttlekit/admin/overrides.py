@@ -10,7 +10,8 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.admin import lockout
-from django_throttlekit.admin.base import ModelForm, Page
+from django_throttlekit.admin.base import ModelForm
+from django_throttlekit.admin.search import SearchPage
 from django_throttlekit.models import Override
 from django_throttlekit.operations import overrides, targets
 from django_throttlekit.policies.overrides import check
@@ -73,7 +74,7 @@ class OverrideForm(ModelForm):
 
 
 @admin.register(Override)
-class OverrideAdmin(Page):
+class OverrideAdmin(SearchPage):
     form = OverrideForm
     fields = ["action", "kind", "who", "policy", "rate", "expires_at", "note"]
     list_display = ["subject", "action", "rate", "on", "state", "expires_at", "note"]
@@ -105,7 +106,7 @@ class OverrideAdmin(Page):
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, _duplicates = super().get_search_results(request, queryset, search_term)
-        for read in targets.READERS.values() if search_term else ():
+        for read in (*targets.READERS.values(), targets.of_digests) if search_term else ():
             with suppress(ValueError):
                 found |= queryset.filter(overrides.naming(read(search_term)))
         return found, False

@@ -79,7 +79,7 @@ def search(text: str) -> Q:
     """Whatever the text could be: an address, a user, a key's value, a subject or a policy."""
     text = text.strip().replace("\0", "")
     found = Q(policy=text) | Q(user=text) | Q(subject=text)
-    for read in targets.of_address, targets.of_key, targets.of_subject:
+    for read in targets.of_address, targets.of_key, targets.of_digests, targets.of_subject:
         with suppress(ValueError):
             found |= about(read(text))
     return found | about_any(t for user in targets.users(text) for t in targets.of_account(user))

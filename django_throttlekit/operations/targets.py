@@ -35,6 +35,13 @@ def of_key(text: str) -> Target:
     return Target(subjects.opaque(text.strip()) or "", subjects.typed(text) or "")
 
 
+def of_digests(text: str) -> Target:
+    """What `of_key` gives, written out."""
+    if not re.fullmatch(r"key:[0-9a-f]{32} field:[0-9a-f]{32}", text):
+        raise ValueError(text)
+    return Target(*text.split())
+
+
 def of_user(text: str) -> Target:
     return Target(subjects.of_user_id(one_user(text).pk))
 

@@ -2,6 +2,7 @@ import csv
 import io
 import re
 from ipaddress import ip_address
+from urllib.parse import urlencode
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -191,17 +192,46 @@ def test_a_wrong_or_dangerous_override_is_refused(configure, save, fields, error
         ("'\"%\0", []),
     ],
 )
-def test_one_search_finds_an_address_a_user_or_a_keys_value(admin_client, admin_user, query, found):
+@pytest.mark.parametrize("method", ["get", "post"])
+def test_one_search_finds_an_address_a_user_or_a_keys_value(
+    admin_client, admin_user, method, query, found
+):
     for subject in ip_address("203.0.113.9"), ip_address("2001:db8::7"), admin_user, "hunter2":
         limiter.hit(NONE, subject)
     limiter.hit(Policy("login", "0/h", key=["ip", "post:name"]), [ip_address("192.0.2.1"), "ada"])
-    response = admin_client.get(f"{ADMIN}denial/", {"q": query}, follow=True)
+    response = getattr(admin_client, method)(f"{ADMIN}denial/", {"q": query}, follow=True)
     subjects = (
         [row.subject for row in response.context["cl"].result_list] if "\0" not in query else []
     )
     assert response.status_code == 200
     assert len(subjects) == len(found)
     assert all(map(str.startswith, subjects, found))
+
+
+@pytest.mark.parametrize("page", ["denial", "override"])
+@pytest.mark.parametrize(("secret", "found"), [(" hunter2 ", 1), ("hunter3", 0)])
+def test_a_search_keeps_a_keys_value_out_of_the_url(save, admin_client, page, secret, found):
+    limiter.hit(NONE, "hunter2")
+    save("override", kind="key", who="hunter2")
+    response = admin_client.post(f"{ADMIN}{page}/", {"q": secret}, follow=True)
+    assert "hunter" not in f"{response.redirect_chain} {response.text}"
+    assert response.context["cl"].result_count == found
+    again = admin_client.post(f"{ADMIN}{page}/", {"q": response.context["cl"].query}, follow=True)
+    assert again.redirect_chain == response.redirect_chain
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        *(("denial", text) for text in ("192.0.2.77", "Admin", "user:77", "none", "")),
+        ("override", "scraper"),
+    ],
+)
+def test_other_searches_stay_readable_and_keep_the_filters(save, admin_client, page, text):
+    limiter.hit(NONE, "a")
+    save("override", who="203.0.113.9", note="A scraper")
+    response = admin_client.post(f"{ADMIN}{page}/?o=2&p=3&q=old", {"q": text})
+    assert response.url == "?" + urlencode({"o": 2, "q": text})
 
 
 def test_a_reset_frees_one_customer_who_can_then_be_limited_again(mount, admin_client, client):
@@ -314,6 +344,7 @@ def test_each_page_has_its_permission(client, django_user_model, page):
     staff.user_permissions.set(ours.exclude(content_type__model=page))
     client.force_login(staff)
     assert client.get(f"{ADMIN}{page}/").status_code == 403
+    assert client.post(f"{ADMIN}{page}/", {"q": "staff"}).status_code == 403
     staff.user_permissions.set(ours.filter(codename=f"view_{page}"))
     assert client.get(f"{ADMIN}{page}/").status_code == 200
 

@@ -81,6 +81,9 @@ def test_an_operator_edits_a_policy_trips_it_finds_the_denial_and_resets_the_sub
 
         wait_for(lambda: site.query("SELECT 1 FROM django_throttlekit_denial WHERE rate = '2/h'"))
         page.goto(admin + "denial/")
+        page.locator("#searchbar").fill("hunter2")
+        page.keyboard.press("Enter")
+        page.wait_for_url(lambda url: "?q=key" in url and "hunter2" not in url)
         page.locator("#searchbar").fill(customer)
         page.keyboard.press("Enter")
         expect(page.locator("#result_list")).to_contain_text("2/h")
