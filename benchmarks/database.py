@@ -1,6 +1,7 @@
 """The admin with 1,000 audit rows, and with 1,000,000, on PostgreSQL."""
 
 import time
+from functools import partial
 
 from django.conf import settings
 from django.core.management import call_command
@@ -19,15 +20,19 @@ FROM generate_series({first}, {last}) n,
         date_trunc('minute', now()) - {age} AS at) r;
 ANALYZE
 """
-PAGES = {
-    "List": "denial/",
-    "Search for one subject": "denial/?q=10.0.1.1",
-    "Dashboard": "dashboard/",
+PAGES = {  # the URL, and what is typed in its search box
+    "List": ("denial/", None),
+    "Search for an address": ("denial/", "10.0.1.1"),
+    "Search for a key's value": ("denial/", "secret"),
+    "Dashboard": ("dashboard/", None),
 }
 
 
 def main(postgres):
     from django.contrib.auth.models import User
+
+    from django_throttlekit.models import Denial
+    from django_throttlekit.policies.subjects import opaque
 
     batches = {}
     for size, name in (
@@ -40,15 +45,17 @@ def main(postgres):
         postgres.query(
             ROWS.format(first=1001, last=size, age="(2880 + n % 37000) * interval '1 minute'"), name
         )
+        Denial.objects.filter(ip="10.0.1.2").update(digest=opaque("secret"))
         client = Client()
         client.force_login(User.objects.create_superuser("admin"))
-        for page, url in PAGES.items():
+        for page, (url, text) in PAGES.items():
 
-            def load(name=name, client=client, url=url):
+            def load(name=name, client=client, url=url, text=text):
                 switch_to(name)
+                send = partial(client.post, data={"q": text}) if text else client.get
                 for _connected in False, True:
                     started = time.perf_counter()
-                    assert "10.0." in client.get(f"/admin/django_throttlekit/{url}").text
+                    assert "10.0." in send(f"/admin/django_throttlekit/{url}", follow=True).text
                 return (time.perf_counter() - started) * 1000
 
             batches[page, size] = load

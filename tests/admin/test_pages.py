@@ -346,7 +346,9 @@ def test_each_page_has_its_permission(client, django_user_model, page):
     assert client.get(f"{ADMIN}{page}/").status_code == 403
     assert client.post(f"{ADMIN}{page}/", {"q": "staff"}).status_code == 403
     staff.user_permissions.set(ours.filter(codename=f"view_{page}"))
-    assert client.get(f"{ADMIN}{page}/").status_code == 200
+    response = client.get(f"{ADMIN}{page}/")
+    assert response.status_code == 200
+    assert ('id="searchbar"' in response.text) == (page in ("override", "denial"))
 
 
 def test_a_viewer_can_open_a_policy_and_an_override(client, django_user_model):
