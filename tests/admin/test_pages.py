@@ -223,7 +223,7 @@ def test_a_search_keeps_a_keys_value_out_of_the_url(save, admin_client, page, se
 @pytest.mark.parametrize(
     ("page", "text"),
     [
-        *(("denial", text) for text in ("192.0.2.77", "Admin", "user:77", "none", "")),
+        *(("denial", text) for text in ("192.0.2.77", "Admin", "shop.order:7", "none", "")),
         ("override", "scraper"),
     ],
 )

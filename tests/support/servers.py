@@ -109,7 +109,9 @@ class Server:
 
     @contextmanager
     def frozen(self):
-        self.send(signal.SIGSTOP)
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)  # until then, its other threads still answer
+        self.send(signal.SIGSTOP)  # its children, now that it can start no more
         try:
             yield
         finally:
