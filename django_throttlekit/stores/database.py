@@ -12,6 +12,7 @@ from django_throttlekit.core.types import Answer, Charge
 from django_throttlekit.stores.base import StoreError
 from django_throttlekit.stores.errands import ThreadedStore
 
+_LOCK_TIMEOUT = "55P03"  # PostgreSQL's lock_not_available
 _SWEEP_EVERY = 50  # new rows; each sweep deletes up to four times as many
 
 
@@ -58,12 +59,16 @@ class DatabaseStore(ThreadedStore):
                 self._sweep(now)
             if writes:
                 with transaction.atomic(self._alias), connection.cursor() as cursor:
+                    if connection.vendor == "postgresql":  # a slow worker's lock is no outage
+                        cursor.execute("SET LOCAL lock_timeout = '20ms'")
                     # One order for all workers, so that none deadlock.
                     for write in sorted(writes, key=lambda write: keys[write[0]]):
                         self._write(cursor, keys[write[0]], values[write[0]], write)
         except (_Raced, IntegrityError):
             return None
         except Error as error:
+            if getattr(getattr(error.__cause__, "diag", None), "sqlstate", None) == _LOCK_TIMEOUT:
+                return None
             connection.close()
             raise StoreError(repr(error)) from error
         return now, readings

@@ -26,6 +26,8 @@ _READ = "SELECT rowid, expires, state FROM counter WHERE key = ?"
 # New rows clear out more than their number of expired ones, so the file follows the live counters.
 _SWEEP_EVERY = 16
 _SWEEP = "DELETE FROM counter WHERE rowid IN (SELECT rowid FROM counter WHERE expires <= ? LIMIT ?)"
+# Seconds locked with no write. A healthy worker whose other threads are busy can take a second.
+_STUCK = 3.0
 _CONTENDED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -33,8 +35,8 @@ _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 class EmbeddedStore(Store):
     name, reach = "embedded", "host"
 
-    def __init__(self, directory: Path, filename: str, timeout: float) -> None:
-        self._directory, self._filename, self._timeout = directory, filename, timeout
+    def __init__(self, directory: Path, filename: str) -> None:
+        self._directory, self._filename = directory, filename
         self.path = ""
         self._db: sqlite3.Connection | None = None
         self._inode, self._added = 0, _SWEEP_EVERY - 1  # a short-lived process sweeps too
@@ -75,7 +77,7 @@ class EmbeddedStore(Store):
                 if code & 0xFF in _CONTENDED:
                     if progress != (progress := self._last_write()):
                         since = waited
-                    if waited - since > self._timeout:
+                    if waited - since > _STUCK:
                         raise
                 elif not repaired and (code in _DAMAGED or code == sqlite3.SQLITE_IOERR_SHORT_READ):
                     logger.error("%s is damaged (%s). Its counters start anew.", self.path, error)

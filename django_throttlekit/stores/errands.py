@@ -1,8 +1,10 @@
 """A deadline for clients that have none of their own."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ from django_throttlekit.core.types import Answer, Charge
 from django_throttlekit.stores.base import Busy, Store, StoreError, attempts
 
 T = TypeVar("T")
+_STEP = 0.0025  # seconds
 _Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 
@@ -32,11 +35,9 @@ class Errands:
             threading.Thread(None, self._serve, "throttlekit-store", [inbox], daemon=True).start()
         future: Future[T] = Future()
         inbox.put((job, future))
-        try:
-            future.exception(self._timeout)
-        except TimeoutError:
+        if not _ends_within(self._timeout, future):
             inbox.put(None)
-            raise StoreError(f"no answer in {self._timeout} s") from None
+            raise StoreError(f"no answer in {self._timeout} s")
         self._idle.append(inbox)
         return future.result()
 
@@ -51,6 +52,19 @@ class Errands:
             except Exception as error:  # raised again in the caller
                 future.set_exception(error)
         self._on_exit()
+
+
+def _ends_within(timeout: float, future: Future[Any]) -> bool:
+    """Wait in short steps, and count only the steps.
+
+    In a busy process, the job's thread waits for the GIL or the CPU after each of its calls. So
+    does this one after each step, which keeps that time from being blamed on the store.
+    """
+    for _ in range(math.ceil(timeout / _STEP)):
+        with suppress(TimeoutError):
+            future.exception(_STEP)
+            return True
+    return future.done()
 
 
 class ThreadedStore(Store):

@@ -51,7 +51,7 @@ def choose(
     prefix = ":".join(filter(None, [params.get("KEY_PREFIX"), namespace]))
     local: list[Store] = [memories.setdefault(namespace, MemoryStore())]
     if not testing:
-        local.insert(0, EmbeddedStore(state_dir, _filename(prefix), timeout))
+        local.insert(0, EmbeddedStore(state_dir, _filename(prefix)))
 
     if kind == "redis":
         cache = caches.create_connection(alias or DEFAULT_CACHE_ALIAS)

@@ -50,9 +50,7 @@ def test_1600_concurrent_tries_admit_exactly_100(request, server, store):
 @pytest.mark.parametrize("more", [{"CONN_MAX_AGE": 60}, {"OPTIONS": {"pool": {"min_size": 2}}}])
 def test_the_race_holds_on_postgresql_with_views_that_roll_back(request, postgres, more):
     database = {"default": postgres.database(ATOMIC_REQUESTS=True, **more)}
-    # On a crowded machine PostgreSQL can take the whole default timeout to accept a connection.
-    patient = {"STORE_TIMEOUT": 2}
-    with Site(DATABASES=database, THROTTLEKIT=patient, **caches("database", request)) as site:
+    with Site(DATABASES=database, **caches("database", request)) as site:
         assert site.flood("/race/", 1600) == {200: 100, 429: 1500}
         assert postgres.query(
             "SELECT 1 FROM django_throttlekit_counter WHERE name LIKE '{ip:%'",

@@ -53,9 +53,9 @@ def cache_for(name, fixture):
 def use_store(request, settings, monkeypatch, configure, django_db_blocker):
     """Makes the named store the one in use, as it would be outside a test runner."""
 
-    def use(name):
+    def use(name, timeout=5):
         settings.CACHES = {"default": cache_for(name, request.getfixturevalue)}
-        configure(CACHE=None if name == "embedded" else "default", STORE_TIMEOUT=5)
+        configure(CACHE=None if name == "embedded" else "default", STORE_TIMEOUT=timeout)
         if name == "database":
             given = {"default": request.getfixturevalue("counters_database")}
             monkeypatch.setitem(

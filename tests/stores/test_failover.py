@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,6 +92,24 @@ def test_a_burst_past_the_pool_is_counted_exactly_on_few_connections(on_redis, c
         assert sum(map(bool, [*async_to_sync(burst)(), *threads])) == 300
     assert on_redis.call("INFO")["total_connections_received"] - before <= 16 + 1
     assert not runtime.current().stores.primary.changes
+
+
+@pytest.mark.parametrize("name", ["django-redis", "sentinel", "cluster", "pymemcache", "database"])
+def test_a_worker_whose_threads_are_busy_does_not_blame_its_store(use_store, name):
+    primary, done = use_store(name, timeout=0.25), threading.Event()
+
+    def compute():
+        while not done.is_set():
+            pass
+
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            for _ in range(3):
+                pool.submit(compute)
+            allowed = [limiter.hit(POLICY, "a").allowed for _ in range(3)]
+        finally:
+            done.set()
+    assert (allowed, list(primary.changes)) == ([True, True, False], [])
 
 
 def test_a_store_too_busy_to_answer_denies_and_is_no_outage(monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import stat
+import threading
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -25,7 +26,7 @@ def remaining(store, subject="a"):
 
 @pytest.fixture
 def workers(tmp_path):
-    stores = [EmbeddedStore(tmp_path / "state", "counters", 0.1) for _ in range(2)]
+    stores = [EmbeddedStore(tmp_path / "state", "counters") for _ in range(2)]
     yield stores
     for store in stores:
         store.close()
@@ -74,14 +75,26 @@ def test_a_damaged_file_is_replaced(workers, caplog):
 
 def test_an_unwritable_directory_gives_way_to_a_private_temporary_one(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with closing(EmbeddedStore(Path(os.devnull, "state"), "counters", 1)) as store:
+    with closing(EmbeddedStore(Path(os.devnull, "state"), "counters")) as store:
         assert remaining(store) == 4
     assert Path(store.path).parent.parent == tmp_path
 
 
-def test_memory_stands_in_for_a_file_that_stays_locked(use_store):
+def test_a_file_that_a_slow_worker_keeps_past_the_timeout_is_no_outage(use_store):
+    breaker, policy = use_store("embedded", timeout=0.05), Policy("p", "2/h")
+    limiter.hit(policy, "a")
+    with closing(sqlite3.connect(breaker.store.path, check_same_thread=False)) as slow:
+        slow.execute("BEGIN IMMEDIATE")
+        release = threading.Timer(0.3, slow.rollback)
+        release.start()
+        decision = limiter.hit(policy, "a")
+        release.join()
+    assert (decision.allowed, decision.remaining, list(breaker.changes)) == (True, 0, [])
+
+
+def test_memory_stands_in_for_a_file_that_stays_locked(use_store, monkeypatch):
     breaker, policy = use_store("embedded"), Policy("p", "2/h")
-    breaker.store._timeout = 0.05
+    monkeypatch.setattr("django_throttlekit.stores.embedded._STUCK", 0.05)
     limiter.hit(policy, "other")
     with closing(sqlite3.connect(breaker.store.path)) as intruder:
         intruder.execute("BEGIN IMMEDIATE")

@@ -79,6 +79,18 @@ def test_a_day_counter_lasts_its_period_in_the_database_and_is_then_swept(
     assert rows() == 200
 
 
+def test_a_row_that_a_slow_worker_keeps_is_no_outage(
+    use_store, monkeypatch, postgres, counters_database
+):
+    breaker, policy = use_store("database"), Policy("p", "2/h")
+    limiter.hit(policy, "a")
+    with postgres.connect(counters_database["NAME"]) as slow, monkeypatch.context() as impatient:
+        impatient.setattr("django_throttlekit.stores.base.PATIENCE", 0.1)
+        slow.execute("BEGIN; SELECT 1 FROM django_throttlekit_counter FOR UPDATE")
+        assert limiter.hit(policy, "a").retry_after == 1
+    assert (limiter.hit(policy, "a").remaining, list(breaker.changes)) == (0, [])
+
+
 def test_an_idle_database_connection_that_the_server_closed_loses_no_hit(
     use_store, postgres, counters_database
 ):

@@ -268,9 +268,12 @@ class Postgres(Server):
     def ready(self):
         return self.query("SELECT 1")
 
-    def query(self, sql, database="postgres"):
+    def connect(self, database):
         place = {"host": "127.0.0.1", "port": self.port, "user": "postgres", "dbname": database}
-        with psycopg.connect(**place, autocommit=True) as connection:
+        return psycopg.connect(**place, autocommit=True)
+
+    def query(self, sql, database="postgres"):
+        with self.connect(database) as connection:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
 
