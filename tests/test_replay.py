@@ -196,3 +196,10 @@ def test_a_proxys_log_of_the_forwarded_header_is_trusted_as_django_would(
     configure(TRUSTED_PROXIES=proxies)
     [policy] = replay([f'{line(0)} "192.0.2.{n}"' for n in range(3)])["policies"]
     assert policy["clients"] == clients
+
+
+@pytest.mark.parametrize("ip", ["127.0.0.1", "172.17.0.1", "::1", "fd00::1", "-", "172.217.0.1"])
+def test_a_log_of_one_local_address_points_to_the_proxy(replay, ip):
+    report = replay([line(0, ip)] * 2, arguments="--rate 1/min")
+    assert "Would deny 1 of 2" in report
+    assert ("One local address" in report) == (ip != "172.217.0.1")

@@ -12,7 +12,7 @@ from django_throttlekit.errors import log_seldom
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
-_PRIVATE = [
+PRIVATE = [
     ipaddress.ip_network(network)
     for network in (
         *("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16"),
@@ -106,7 +106,7 @@ class Addressing:
 
     def _find(self, peer: Address | None, forwarded: str, relayed: bool) -> Client:
         if not self._trusts(peer, 0):
-            local = peer is None or (relayed and any(peer in network for network in _PRIVATE))
+            local = peer is None or (relayed and any(peer in network for network in PRIVATE))
             if local:
                 log_seldom(
                     "proxy",

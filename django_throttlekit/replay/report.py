@@ -6,8 +6,9 @@ from typing import Any
 
 from django.utils.translation import gettext as _
 
+from django_throttlekit.policies.addresses import NOBODY, PRIVATE, parse_network
+
 _BAR = 40
-_LOCAL = ("ip:127.", "ip:10.", "ip:172.", "ip:192.168.", "ip:::", "ip:unknown")
 
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
@@ -51,7 +52,7 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
         )
         % policy
     )
-    if policy["clients"] == 1 and any(c["subject"].startswith(_LOCAL) for c in policy["worst"]):
+    if policy["clients"] == 1 and any(_is_local(c["subject"]) for c in policy["worst"]):
         yield "  " + _(
             "One local address made every request. If it is a proxy, replay the proxy's log."
         )
@@ -71,3 +72,11 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
             "  "
             + _("%(spares_99)s would spare 99%% of clients, and %(spares_99_9)s 99.9%%.") % rate
         )
+
+
+def _is_local(subject: str) -> bool:
+    first = subject.partition("+")[0]
+    try:
+        return any(map(parse_network(first.removeprefix("ip:")).overlaps, PRIVATE))
+    except ValueError:
+        return first == NOBODY.subject
