@@ -20,8 +20,9 @@ from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.engine.waiting import Patience
 from django_throttlekit.logins import names, saves, watching
 from django_throttlekit.logins.attempts import Attempt
+from django_throttlekit.policies.logins import is_guarded
 
-__all__ = ["LoginGuard"]
+__all__ = ["AllauthAdapterMixin", "LoginGuard"]
 
 _PATIENCE = 10  # the seconds for which a login waits for the verdicts on others
 
@@ -68,6 +69,15 @@ class LoginGuard:
 
 # Django works out each backend's signature at each login, unless it is written down.
 vars(LoginGuard.authenticate)["__signature__"] = inspect.signature(LoginGuard.authenticate)
+
+
+class AllauthAdapterMixin:
+    """For allauth's account adapter: the guard limits passwords, and allauth still limits codes."""
+
+    @sensitive_variables("credentials")
+    def pre_authenticate(self, request: HttpRequest, **credentials: object) -> None:
+        if not (is_guarded() and runtime.current().config.enabled):
+            super().pre_authenticate(request, **credentials)  # type: ignore[misc]
 
 
 def _begin(request: HttpRequest | None, credentials: Mapping[str, object]) -> Attempt | None:

@@ -16,6 +16,7 @@ _SETTING = "AUTHENTICATION_BACKENDS"
 
 
 def problems(policies: Mapping[str, Policy], has_middleware: bool) -> Iterator[ConfigError]:
+    yield from _allauth()
     backends = list(settings.AUTHENTICATION_BACKENDS)
     for path in filter(_is_guard_by_another_name, backends):
         yield ConfigError("E021", _SETTING, path, f"Only {GUARD!r} brings the policies. List that.")
@@ -27,7 +28,6 @@ def problems(policies: Mapping[str, Policy], has_middleware: bool) -> Iterator[C
         return
     yield from _place(backends)
     yield from _policies(policies)
-    yield from _allauth()
     if not has_middleware:
         reason = (
             "Without our middleware, a lockout looks like a wrong password and no browser is "
@@ -60,15 +60,26 @@ def _place(backends: list[str]) -> Iterator[ConfigError]:
 
 
 def _allauth() -> Iterator[ConfigError]:
+    """allauth has one limit, `login_failed`, for both passwords and second factors."""
     if not apps.is_installed("allauth.account"):
         return
-    limit = import_module("allauth.account.app_settings").RATE_LIMITS.get("login_failed")
-    if limit and "/key" in limit:
+    theirs = import_module("allauth.account.app_settings")
+    limit, where = theirs.RATE_LIMITS.get("login_failed"), "ACCOUNT_RATE_LIMITS['login_failed']"
+    by_key = "/key" in (limit or "")
+    if not by_key and apps.is_installed("allauth.mfa"):
         reason = (
-            "This limit of allauth's answers before the guard, so any stranger can lock an "
-            "account's owner out. Put 'login_failed': None in ACCOUNT_RATE_LIMITS."
+            "With no limit by key, whoever has a password can guess second-factor codes without "
+            "end. Remove this entry, or the setting if it is False, to get allauth's limit back."
         )
-        yield ConfigError("W024", "ACCOUNT_RATE_LIMITS['login_failed']", limit, reason)
+        yield ConfigError("W024", where, limit, reason)
+    stock = import_module("allauth.account.adapter").DefaultAccountAdapter.pre_authenticate
+    if by_key and is_guarded() and import_string(theirs.ADAPTER).pre_authenticate is stock:
+        reason = (
+            "allauth applies it to passwords before the guard, so any stranger can lock an "
+            "account's owner out. Keep it, since it also limits second factors, and put "
+            "django_throttlekit.auth.AllauthAdapterMixin first among the bases of ACCOUNT_ADAPTER."
+        )
+        yield ConfigError("W024", where, limit, reason)
 
 
 def _policies(policies: Mapping[str, Policy]) -> Iterator[ConfigError]:

@@ -1,6 +1,7 @@
 """The guard under real workers, with the real packages."""
 
 import base64
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -14,6 +15,7 @@ from tests.project import settings as project
 from tests.support import servers
 from tests.support.site import Site
 
+ADAPTER = "tests.logins.people.adapters.AccountAdapter"
 NAMES = [f"user{n}" for n in range(30)]
 PREPARE = f"""
 from allauth.account.forms import default_token_generator as tokens
@@ -36,7 +38,7 @@ _names, _addresses = iter(NAMES), (f"203.0.{n >> 8}.{n & 255}" for n in count(25
 
 def people(server, **more):
     apps = [app for app in project.INSTALLED_APPS if app != "django.contrib.admin"]
-    ours = ["allauth", "allauth.account", "oauth2_provider", "tests.logins.people"]
+    ours = ["allauth", "allauth.account", "allauth.mfa", "oauth2_provider", "tests.logins.people"]
     allauths = "allauth.account.auth_backends.AuthenticationBackend"
     return Site(
         server,
@@ -59,7 +61,7 @@ def people(server, **more):
 def site():
     with servers.Redis() as redis:
         more = {"CACHES": {"default": redis.cache()}, "THROTTLEKIT": {"STORE_TIMEOUT": 10}}
-        made = people("gunicorn", workers=2, ACCOUNT_RATE_LIMITS={"login_failed": None}, **more)
+        made = people("gunicorn", workers=2, ACCOUNT_ADAPTER=ADAPTER, **more)
         made.reset_link = made.shell(PREPARE)
         with made as running:
             yield running
@@ -191,8 +193,32 @@ def test_with_allauths_own_limit_on_the_guard_counts_and_a_check_says_what_to_se
     assert (plain(ada, RIGHT), plain(ada, RIGHT, known)) == (429, 302)
     assert [plain(ben, "guess") for _ in range(5)] == [200] * 5
     assert allauth(ben, RIGHT).status == 429
-    assert "'login_failed': None" in asgi_site.manage("check").stderr
+    assert "AllauthAdapterMixin" in asgi_site.manage("check").stderr
     assert "W024" not in site.manage("check").stderr
+
+
+def test_allauth_still_limits_second_factors(site):
+    name, ip = next(_names), next(_addresses)
+    code = site.shell(
+        "from tests.logins.people.models import Person\n"
+        "from allauth.mfa.recovery_codes.internal.auth import RecoveryCodes\n"
+        "from allauth.mfa.totp.internal.auth import TOTP, generate_totp_secret\n"
+        f"person = Person.objects.get(username={name!r})\n"
+        "TOTP.activate(person, generate_totp_secret())\n"
+        "print(RecoveryCodes.activate(person).get_unused_codes()[0])"
+    )
+    first = post(site, "/accounts/login/", ip, login=name, password=RIGHT)
+    session, page = cookie(first, "sessionid"), first.headers["Location"]
+    answers = [post(site, page, ip, session, code=each) for each in [*["0"] * 50, code]]
+    assert [b"Incorrect code" in answer.body for answer in answers] == [True] * 5 + [False] * 46
+    assert answers[-1].status == 200
+
+
+@pytest.mark.parametrize("limits", [False, {"login_failed": None}, {"login_failed": "10/m/ip"}])
+def test_a_check_tells_those_whose_second_factor_has_no_limit(request, limits):
+    site = people("gunicorn", ACCOUNT_ADAPTER=ADAPTER, ACCOUNT_RATE_LIMITS=limits)  # never started
+    request.addfinalizer(lambda: shutil.rmtree(site.dir))
+    assert "guess second-factor codes" in site.manage("check").stderr
 
 
 def test_an_email_that_allauth_verifies_for_another_is_no_longer_one_users_alone(site):
