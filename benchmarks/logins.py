@@ -23,13 +23,6 @@ class Counting:
         Counting.checks += 1
 
 
-class Watched:
-    """The same, for the guard alone, since the guard's wrapping stays on a class for good."""
-
-    def authenticate(self, request, username, password):
-        Counting.checks += 1
-
-
 def guess(sent):
     """Whether the password was checked."""
     before = Counting.checks
@@ -52,9 +45,8 @@ batch = timed(checked, login_from, CLIENTS)
 
 def using(first=None, counts=ONE_COUNT):
     """axes counts in a receiver of Django's signal, so it is switched off for the others."""
-    backend = "Watched" if first == GUARD else "Counting"
     return override_settings(
-        AUTHENTICATION_BACKENDS=[*filter(None, [first]), f"{__name__}.{backend}"],
+        AUTHENTICATION_BACKENDS=[*filter(None, [first]), f"{__name__}.Counting"],
         AXES_ENABLED=first == AXES,
         AXES_LOCKOUT_PARAMETERS=counts,
     )

@@ -1,7 +1,9 @@
 from django.apps import AppConfig, apps
 from django.core.checks import register
-from django.utils.module_loading import import_string
+from django.core.signals import setting_changed
 from django.utils.translation import gettext_lazy as _
+
+from django_throttlekit.policies import logins
 
 
 class ThrottlekitConfig(AppConfig):
@@ -11,15 +13,23 @@ class ThrottlekitConfig(AppConfig):
 
     def ready(self) -> None:
         from django_throttlekit import checks
-        from django_throttlekit.policies.logins import GUARD, is_guarded
         from django_throttlekit.runtime import shutdown
 
         register(checks.check, "throttlekit")
         register(checks.check_deployment, "throttlekit", deploy=True)
         shutdown.watch_uvicorn()
-        if is_guarded():
-            import_string(GUARD)  # so that a password changed by a command ends a lockout too
+        _install_guard()
+        setting_changed.connect(_install_guard)
         if apps.is_installed("drf_spectacular"):
             from django_throttlekit.operations import openapi
 
             openapi.install()
+
+
+def _install_guard(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: object) -> None:
+    if setting == "AUTHENTICATION_BACKENDS":
+        logins.take_guard_from_backends()
+        if logins.is_guarded():
+            from django_throttlekit.logins import receivers
+
+            receivers.install()

@@ -26,37 +26,23 @@ def problems(policies: Mapping[str, Policy], has_middleware: bool) -> Iterator[C
                 reason = f"Only the guard applies it. Put {GUARD!r} first in {_SETTING}."
                 yield ConfigError("W023", policy.where, dict(policy.options), reason)
         return
-    yield from _place(backends)
+    if not backends:
+        reason = "It signs nobody in. Add 'django.contrib.auth.backends.ModelBackend' below it."
+        yield ConfigError("E021", _SETTING, GUARD, reason)
     yield from _policies(policies)
     if not has_middleware:
         reason = (
             "Without our middleware, a lockout looks like a wrong password and no browser is "
             "remembered. Add RateLimitMiddleware to the end of MIDDLEWARE."
         )
-        yield ConfigError("W022", f"{_SETTING}[0]", GUARD, reason)
+        yield ConfigError("W022", _SETTING, GUARD, reason)
 
 
 def _is_guard_by_another_name(path: str) -> bool:
-    if path != GUARD and not path.startswith("django."):  # Django's may need an app that is absent
+    if not path.startswith("django."):  # Django's may need an app that is absent
         with suppress(ImportError, TypeError):
             return issubclass(import_string(path), import_string(GUARD))
     return False
-
-
-def _place(backends: list[str]) -> Iterator[ConfigError]:
-    others = [path for path in backends if path != GUARD]
-    if backends != [GUARD, *others]:
-        reason = "List it once, and first. A backend above it checks passwords with no limit."
-        yield ConfigError("E021", _SETTING, GUARD, reason)
-    if not others:
-        reason = "It signs nobody in. Add 'django.contrib.auth.backends.ModelBackend' below it."
-        yield ConfigError("E021", _SETTING, GUARD, reason)
-    if len(others) == 1:
-        reason = (
-            "With the guard there are two backends. For a user who did not come from "
-            f"authenticate(), as after a sign-up, login() now needs backend={others[0]!r}."
-        )
-        yield ConfigError("I021", _SETTING, GUARD, reason)
 
 
 def _allauth() -> Iterator[ConfigError]:

@@ -1,53 +1,42 @@
-"""What `authenticate()` tells nobody: that a backend gave a user, or raised.
+"""What Django's authentication offers no hook for."""
 
-Django signals only a failure. Nor can the guard call the other backends itself, because Django
-would then name the guard in the session. So their methods are wrapped where they are defined.
-"""
-
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import wraps
-from inspect import isfunction
 from typing import Any
 
+from django.contrib import auth
+from django.contrib.auth.hashers import get_hasher
+from django.core.exceptions import ImproperlyConfigured
 from django.views.decorators.debug import sensitive_variables
 
-Watcher = Callable[[Callable[[], Any]], Any]
-AsyncWatcher = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
+Backends = Iterable[tuple[Any, str]]  # each backend, with its dotted path
 
 
-def watch_backend(backend: type, watcher: Watcher, awatcher: AsyncWatcher) -> bool:
-    """From now on, each check by this backend is `watcher(check)`, which must call `check()`.
+def filter_backends(change: Callable[[Backends], Backends]) -> None:
+    """Make `authenticate()` and `aauthenticate()` try `change(backends)` in place of `backends`.
 
-    False if its `authenticate` is no function of its class, and so is left as it is.
+    Django signals no success and no exception, so the guard must stand around each backend. Nor
+    can it be a backend in the setting: `login()` and other packages count those, or take the first.
     """
-    _wrap(backend, "aauthenticate", _awatched, awatcher)
-    return _wrap(backend, "authenticate", _watched, watcher)
+    original = getattr(auth, "_get_compatible_backends", None)
+    if original is None:
+        raise ImproperlyConfigured(
+            "The login guard does not work with this version of Django. Upgrade django-throttlekit."
+        )
+
+    @sensitive_variables("credentials")
+    def changed(request: object, /, **credentials: object) -> Backends:
+        return change(list(original(request, **credentials)))
+
+    vars(auth)["_get_compatible_backends"] = wraps(original)(changed)
 
 
-def _wrap(backend: type, name: str, wrap: Callable[[Any, Any], Any], watcher: object) -> bool:
-    for owner in backend.__mro__:
-        if method := vars(owner).get(name):
-            unbound = isinstance(method, staticmethod | classmethod)
-            function = method.__func__ if unbound else method
-            if isfunction(function) and vars(function).get("throttlekit_watched") is not owner:
-                wrapped = wraps(function)(wrap(function, watcher))
-                vars(wrapped)["throttlekit_watched"] = owner
-                setattr(owner, name, type(method)(wrapped) if unbound else wrapped)
-            return isfunction(function)
-    return False
+def is_rehash(user: Any, old_hash: str, update_fields: Collection[str] | None) -> bool:
+    """Whether this save comes from `check_password()`, which gives an old hash a stronger one.
 
-
-def _watched(method: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]:
-    @sensitive_variables()
-    def watched(*arguments: object, **credentials: object) -> Any:
-        return watcher(lambda: method(*arguments, **credentials))
-
-    return watched
-
-
-def _awatched(method: Callable[..., Any], watcher: AsyncWatcher) -> Callable[..., Any]:
-    @sensitive_variables()
-    async def watched(*arguments: object, **credentials: object) -> Any:
-        return await watcher(lambda: method(*arguments, **credentials))
-
-    return watched
+    That calls `set_password()` and then clears `_password`, so that validators hear of no change.
+    """
+    if set(update_fields or ()) != {"password"} or vars(user).get("_password", "") is not None:
+        return False
+    hasher = get_hasher()
+    return not old_hash.startswith(f"{hasher.algorithm}$") or hasher.must_update(old_hash)

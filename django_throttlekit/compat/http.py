@@ -16,11 +16,16 @@ from django.utils.functional import LazyObject
 
 def loaded_user(request: HttpRequest) -> object:
     """The request's user if it is loaded already. Asking a lazy user anything would load it."""
-    known = vars(request)
-    user = known.get("user")
+    user = vars(request).get("user")
     if user is None or issubclass(type(user), LazyObject):
-        return known.get("_cached_user") or known.get("_acached_user")
+        return user_on_arrival(request)
     return user
+
+
+def user_on_arrival(request: HttpRequest) -> object:
+    """The user that was loaded from the session, if any. `login()` and `logout()` leave it."""
+    known = vars(request)
+    return known.get("_cached_user") or known.get("_acached_user")
 
 
 @contextmanager

@@ -45,7 +45,7 @@ Settle = Callable[[State, int, Charge], State | None]
 _ONE, _TWO = Struct("<Q"), Struct("<QQ")
 
 
-# Fixed and anchored windows. The body is the amount used; the window ends at `expires`.
+# Fixed and anchored windows, and marks. The body is the amount used; the window ends at `expires`.
 
 
 def _window_end(now: int, limit: Limit) -> int:
@@ -56,7 +56,8 @@ def _window_end(now: int, limit: Limit) -> int:
 def window_take(state: State, now: int, charge: Charge, cost: int, force: bool = False) -> Taken:
     end, body = state
     used = _ONE.unpack(body)[0] if body else 0
-    end = end or _window_end(now, charge.limit)
+    if not end or (cost and charge.limit.algorithm is Algorithm.MARK):
+        end = max(end, _window_end(now, charge.limit))
     left = charge.limit.capacity - used
     if cost > left and not force:
         return end, left, end, None
@@ -69,6 +70,8 @@ def window_settle(state: State, now: int, charge: Charge) -> State | None:
     # A refund or a reset lets an anchored window start again while the charge's own is still open.
     if charge.receipt <= now or (more < 0 and end != charge.receipt):
         return None
+    if charge.limit.algorithm is Algorithm.MARK:
+        end = max(end, charge.receipt)
     used = min((_ONE.unpack(body)[0] if body else 0) + more, CEILING)
     return (end or charge.receipt, _ONE.pack(used)) if used > 0 else EMPTY
 
@@ -201,6 +204,7 @@ ALGORITHMS: dict[Algorithm, tuple[Take, Settle]] = {
     Algorithm.SLIDING_COUNTER: (counter_take, counter_settle),
     Algorithm.FIXED_WINDOW: (window_take, window_settle),
     Algorithm.ANCHORED_WINDOW: (window_take, window_settle),
+    Algorithm.MARK: (window_take, window_settle),
     Algorithm.CALENDAR: (quota_take, quota_settle),
     Algorithm.TOKEN_BUCKET: (bucket_take, bucket_settle),
 }

@@ -37,6 +37,7 @@ class Algorithm(IntEnum):
     TOKEN_BUCKET = 5
     CALENDAR = 6
     PENALTY = 7
+    MARK = 8  # an anchored window that starts again at each hit, and so tells when the last was
 
 
 class Op(IntEnum):

@@ -8,7 +8,7 @@ from django_throttlekit.core.rates import Rate, parse_rates
 from django_throttlekit.engine.caller import Caller, Identity
 from django_throttlekit.engine.outcome import Applied, Kind, Outcome, Violation
 from django_throttlekit.errors import log_seldom
-from django_throttlekit.policies import overrides, subjects
+from django_throttlekit.policies import logins, overrides, subjects
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.limits import Limits
@@ -37,6 +37,8 @@ def rule_for(
 ) -> Rule | None:
     pairs = zip(policy.keys, who.values, strict=False)
     aliases = [alias for key, value in pairs for alias in key.aliases_of(value)]
+    if policy.name == logins.CLIENT and (alias := logins.client_alias(who.subject)):
+        aliases.insert(0, alias)
     user = caller.loaded_user() if index.names_users else None
     if not user and policy.name in index.policies_with_users and _BY_USER not in policy.keys:
         user = _user_named_for(index, caller, tenant, policy)

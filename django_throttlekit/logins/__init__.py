@@ -1,1 +1,1 @@
-"""The parts of `auth.LoginGuard`."""
+"""The login guard: what it counts, whom it trusts, and how it joins `authenticate()`."""

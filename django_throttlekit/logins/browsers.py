@@ -7,7 +7,6 @@ and the account. The account itself is not in it.
 import re
 import secrets
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from django.conf import settings
@@ -16,11 +15,12 @@ from django.http import HttpRequest
 from django.http.response import HttpResponseBase
 from django.utils.cache import get_max_age
 
-from django_throttlekit.logins.marks import BROWSER_AGE
+from django_throttlekit.logins.account_state import BROWSER_AGE
 from django_throttlekit.web import serving
 
 COOKIE = "throttlekit_device"
 MAX_PASSES = 10
+_ISSUED = "_throttlekit_device"  # on a request: the cookie for its response
 _PASS = re.compile(r"\d{1,16}-[0-9a-f]{16}:[\w-]{43}", re.ASCII)
 
 
@@ -39,9 +39,19 @@ def find(cookie: str, account: str) -> Pass | None:
     return None
 
 
+def cookie_of(request: HttpRequest) -> str:
+    """The cookie that a request brought, with any passes that it has earned since."""
+    return str(vars(request).get(_ISSUED) or getattr(request, "COOKIES", {}).get(COOKIE, ""))
+
+
 def issue(request: HttpRequest, account: str, now: int) -> None:
-    """Have the middleware put a new pass on this request's response."""
-    serving.on_response(request, partial(_set, account, now))
+    """Give the browser a new pass. The middleware puts the cookie on this request's response."""
+    cookie = cookie_of(request)
+    old = find(cookie, account)
+    others = [text for text in _passes(cookie) if not (old and text == old.text)]
+    new = _signer(account).sign(f"{now}-{secrets.token_hex(8)}")
+    vars(request)[_ISSUED] = ".".join([new, *others][:MAX_PASSES])
+    serving.on_response(request, _set)
 
 
 def _passes(cookie: str) -> list[str]:
@@ -52,17 +62,12 @@ def _signer(account: str) -> Signer:
     return Signer(salt=f"django_throttlekit.device {account}", algorithm="sha256")
 
 
-def _set(account: str, now: int, request: HttpRequest, response: HttpResponseBase) -> None:
+def _set(request: HttpRequest, response: HttpResponseBase) -> None:
     if _may_be_cached(request, response):
         return
-    sent = response.cookies.get(COOKIE)  # one request may sign in to several accounts
-    cookie = sent.value if sent else request.COOKIES.get(COOKIE, "")
-    old = find(cookie, account)
-    others = [text for text in _passes(cookie) if not (old and text == old.text)]
-    new = _signer(account).sign(f"{now}-{secrets.token_hex(8)}")
     response.set_cookie(
         COOKIE,
-        ".".join([new, *others][:MAX_PASSES]),
+        cookie_of(request),
         max_age=BROWSER_AGE // 1000,
         domain=settings.SESSION_COOKIE_DOMAIN,
         secure=settings.SESSION_COOKIE_SECURE or request.is_secure(),

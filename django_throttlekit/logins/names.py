@@ -1,4 +1,4 @@
-"""Which accounts a set of credentials is a guess at. No secret's value is read."""
+"""The names that credentials guess at, and those that are a user's own. No secret is read."""
 
 import inspect
 import re
@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.core.exceptions import FieldDoesNotExist, ValidationError
 from django.db.models import CharField, TextField
@@ -20,7 +21,7 @@ _SECRET = re.compile(rf"{_PASSWORD.pattern}|api|token|key|secret|signature|otp|c
 
 
 def subject_of(name: str) -> str:
-    """For a name with no accents, this is the subject that a `post:` key gives too."""
+    """The subject of a folded name. With no accents, a `post:` key gives the same."""
     return subjects.typed(fold(name) or UNREADABLE) or ""
 
 
@@ -39,8 +40,40 @@ def guessed_at(credentials: Mapping[str, object], backends: Iterable[Any]) -> li
     for backend in backends:
         declared = _parameters(getattr(backend.authenticate, "__func__", backend.authenticate))
         if fields.isdisjoint(declared):  # it knows accounts by something else, such as a badge
-            found.append(" ".join(fold(str(credentials[x])) for x in declared if x in given))
-    return sorted({fold(name) or UNREADABLE for name in found if name.strip()})
+            found.append(" ".join(_tidy(credentials[x]) for x in declared if x in given))
+    return sorted({*map(_tidy, found)} - {""})
+
+
+def own_names(user: Any) -> Iterator[str]:
+    """The names that can earn a user trust. Those that take a query come last."""
+    yield from own_in({field: getattr(user, field, None) for field in user_fields()})
+    if apps.is_installed("allauth.account") and isinstance(user, get_user_model()):
+        emails = apps.get_model("account.EmailAddress")._base_manager
+        yield from map(
+            _tidy, emails.filter(user=user.pk, verified=True).values_list("email", flat=True)
+        )
+
+
+def own_in(values: Mapping[str, object]) -> set[str]:
+    """The names among a user's fields. A username may be somebody else's email: that is none."""
+    found = {
+        field: _tidy(values[field]) for field in user_fields() if values.get(field) is not None
+    }
+    email = found.get(getattr(get_user_model(), "EMAIL_FIELD", "email"))
+    return {
+        name for name in found.values() if name and not (email and "@" in name and name != email)
+    }
+
+
+def user_fields() -> list[str]:
+    """The fields of the user model that hold a name."""
+    model = get_user_model()
+    wanted = {*USUAL_FIELDS, *name_fields(model)}
+    return [field.attname for field in model._meta.fields if field.name in wanted]
+
+
+def _tidy(name: object) -> str:
+    return str(name).strip().lower()
 
 
 def name_fields(model: Any) -> Iterator[str]:

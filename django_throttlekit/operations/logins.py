@@ -9,17 +9,19 @@ from django.urls import NoReverseMatch
 
 from django_throttlekit import runtime
 from django_throttlekit.core import clock
-from django_throttlekit.core.rates import DAY
-from django_throttlekit.logins import accounts, marks, names, owners
+from django_throttlekit.core.rates import DAY, HOUR
+from django_throttlekit.logins import account_state, accounts, names
 from django_throttlekit.logins.attempts import Attempt
 from django_throttlekit.models import Denial
 from django_throttlekit.policies.logins import ACCOUNT, CLIENT, DEFAULTS, is_guarded
+from django_throttlekit.policies.subjects import in_tenant, verbatim
 from django_throttlekit.runtime.database import moment
 
 
 def subjects_of(user: Any) -> list[str]:
-    """The user's subjects under `login:account`. Those of `login:client` contain them."""
-    return sorted(map(names.subject_of, owners.names_of(user))) if is_guarded() else []
+    """The subjects of the user's names, folded and not. The guard's subjects contain them."""
+    own = list(names.own_names(user)) if is_guarded() else []
+    return sorted({*map(names.subject_of, own), *map(verbatim, own)})
 
 
 def login_path() -> str | None:
@@ -43,7 +45,7 @@ def attempt(request: Any, name: str) -> Attempt | None:
     """A login by this name from a browser that is not known, which is yet to be charged."""
     if not is_guarded():
         return None
-    return Attempt(runtime.current(), request, [name] if name else [])
+    return Attempt(runtime.current(), request, [name.strip().lower()] if name else [])
 
 
 def free(subjects: Iterable[str], policy: str | None = None) -> bool:
@@ -54,20 +56,29 @@ def free(subjects: Iterable[str], policy: str | None = None) -> bool:
     if not is_guarded() or policy not in (None, CLIENT, ACCOUNT):
         return True
     found = {account for subject in subjects for account in _accounts_in(subject)}
-    done = [accounts.free(runtime.current(), account) for account in found]
+    done = [accounts.free(runtime.current(), *account) for account in found]
     return all(done)
 
 
 def is_abandoned(policy: str, subject: str) -> bool:
     """Whether the guard has stopped counting by this subject, because its account was freed."""
     for account in _accounts_in(subject) if is_guarded() and policy == CLIENT else ():
-        _now, (freed,) = marks.read(runtime.current(), account, [marks.FREED])
-        if part := accounts.part_for(freed):
+        wanted = [(in_tenant(*account), account_state.FREED)]
+        _now, (freed,) = account_state.read(runtime.current(), wanted)
+        if part := accounts.generation(freed):
             return part not in subject.split("+")
     return False
 
 
-def _accounts_in(subject: str) -> list[str]:
+def has_new_password(subject: str) -> bool:
+    """Whether a new password has cleared this name's counts under `login:client` within an hour."""
+    wanted = [(subject, account_state.FREED), (subject, account_state.FORGOTTEN)]
+    now, marks = account_state.read(runtime.current(), wanted)
+    return all(mark.at > now - HOUR for mark in marks)
+
+
+def _accounts_in(subject: str) -> list[tuple[str, str]]:
+    """Each name's subject, with its tenant or ""."""
     parts = subject.split("+")
-    tenant = [part for part in parts if part.startswith("tenant:")]
-    return ["+".join([part, *tenant]) for part in parts if part.startswith("field:")]
+    tenant = parts[-1] if parts[-1].startswith("tenant:") else ""
+    return [(part, tenant) for part in parts if part.startswith("field:")]

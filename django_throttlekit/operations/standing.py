@@ -207,7 +207,8 @@ def _blocks(
 
 
 def _failed_logins(live: Runtime, client: Client, found: list[Meter]) -> int:
-    own = [m.used for m in found if m.policy.name == ACCOUNT and m.subject in client.subjects]
+    counted = [m for m in found if m.policy.name == ACCOUNT and m.subject in client.subjects]
+    own = [m.used for m in counted if m.used and not logins.has_new_password(m.subject)]
     policy = live.loader.snapshot.named.get(CLIENT)
     limits = [x.capacity for x in policy.limits if x.is_rate] if policy else []
     return max(own) if own and limits and max(own) >= min(limits) else 0

@@ -1,5 +1,6 @@
-"""The policies that the login guard brings."""
+"""Whether the login guard is installed, and the policies that it brings."""
 
+import re
 from collections.abc import Mapping
 
 from django.conf import settings
@@ -16,8 +17,35 @@ DEFAULTS: Mapping[str, Mapping[str, object]] = {
 FIXED = ("key", "count_if", "paths", "views", "exclude", "method", "plan")  # by the guard
 
 
+# A subject under `login:client`: the client and account, then any generation, then any tenant.
+_CLIENT_SUBJECT = re.compile(
+    r"(ip:[^+]+\+field:\w+|field:\w+\+key:\w+)(?:\+key:\w+)?(\+tenant:.+)?"
+)
+
+_guarded = False
+
+
+class _WithoutGuard(list[str]):
+    """Backends that had the guard among them. `override_settings` puts such a list back."""
+
+
+def take_guard_from_backends() -> None:
+    """Note whether AUTHENTICATION_BACKENDS lists the guard, and leave only real backends there."""
+    global _guarded
+    listed = settings.AUTHENTICATION_BACKENDS
+    _guarded = GUARD in listed or isinstance(listed, _WithoutGuard)
+    if GUARD in listed:
+        settings.AUTHENTICATION_BACKENDS = _WithoutGuard(path for path in listed if path != GUARD)
+
+
 def is_guarded() -> bool:
-    return GUARD in settings.AUTHENTICATION_BACKENDS
+    return _guarded or GUARD in settings.AUTHENTICATION_BACKENDS
+
+
+def client_alias(subject: str) -> str | None:
+    """A name for a subject under `login:client` that outlasts a new password, for overrides."""
+    match = _CLIENT_SUBJECT.fullmatch(subject)
+    return f"login {match[1]}{match[2] or ''}" if match else None
 
 
 def with_defaults(given: Mapping[str, object]) -> Mapping[str, object]:

@@ -17,7 +17,7 @@ from django_throttlekit.policies.keys import Key, parse_key
 
 ALL = (None,)
 UNSAFE = ("DELETE", "PATCH", "POST", "PUT")
-ALGORITHM_NAMES = {a.name.lower(): a for a in Algorithm if a is not Algorithm.PENALTY}
+ALGORITHM_NAMES = {a.name.lower(): a for a in Algorithm if a < Algorithm.PENALTY}
 STORE_ERROR_MODES = ("local", "allow", "deny")
 MAX_BUCKETS, MAX_KEYS, MAX_ITEMS, MAX_STEPS, MAX_CONCURRENCY = 100, 4, 1000, 10, 10_000
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from django_throttlekit.core.rates import parse_rates
 from django_throttlekit.errors import gettext as _
 from django_throttlekit.errors import log_seldom
+from django_throttlekit.policies import logins
 from django_throttlekit.policies.addresses import Client
 
 BLOCK, ALLOW, RATE = "block", "allow", "rate"
@@ -136,4 +137,5 @@ class OverrideIndex:
             user_alone = "+" not in target.partition("+tenant:")[0]
             self._kinds["blocked user"] += step * (blocks_all and user_alone)
             self._named[rule.policy] += step * (bool(rule.policy) and user_alone)
-        return [target, rule.alias] if rule.alias and rule.alias != target else [target]
+        aliases = {rule.alias, "+" in rule.subject and logins.client_alias(rule.subject)}
+        return [target, *(alias for alias in aliases if alias and alias != target)]

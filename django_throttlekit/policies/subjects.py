@@ -47,6 +47,11 @@ def typed(value: str) -> str | None:
     return f"field:{_digest(unicodedata.normalize('NFKC', folded))}" if folded else None
 
 
+def verbatim(value: str) -> str:
+    """The subject of a typed value with no folding. It is `typed` if folding changes nothing."""
+    return f"field:{_digest(value)}"
+
+
 def _readable(kind: str, pk: object, safe: str = "@") -> str:
     text = str(pk) if isinstance(pk, int) else quote(str(pk), safe=safe, errors="surrogatepass")
     return f"{kind}:{text if len(text) <= 64 else _digest(text)}"

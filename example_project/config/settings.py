@@ -40,7 +40,7 @@ AUTHENTICATION_BACKENDS = [
     "django_throttlekit.auth.LoginGuard",
     "django.contrib.auth.backends.ModelBackend",
 ]
-SILENCED_SYSTEM_CHECKS = ["throttlekit.I021"]  # nothing here calls login() without authenticate()
+
 
 THROTTLEKIT = {
     "POLICIES": {

@@ -17,8 +17,6 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import connection
 from django.test import RequestFactory
-from django_throttlekit.logins.folding import fold
-from django_throttlekit.logins.owners import is_shared
 
 call_command("migrate", "auth", verbosity=0)
 call_command("migrate", "django_throttlekit", verbosity=0)
@@ -30,26 +28,21 @@ if connection.vendor == "postgresql":
             "ALTER TABLE auth_user ALTER username TYPE varchar(150) COLLATE loose"
         )
     User._meta.get_field("username").db_collation = "loose"
-names = "ada", "Roß", "Ёлка", "a.b-c+[d]^@_", "李"
-users = [User.objects.create_user(name, password="right") for name in names]
+User.objects.create_user("ada", password="right")
 request = RequestFactory().post("/")
 guesses = [(name, "guess") for name in "ada áda àda adä Ada".split()]
 tries = [("ÁDA", "right"), *guesses, ("âda", "right")]
-print(json.dumps({
-    "passed": [bool(authenticate(request, username=n, password=p)) for n, p in tries],
-    "own": [is_shared(fold(user.username), user.pk) for user in users],
-    "others": [is_shared(fold(user.username), users[0].pk) for user in users[1:]],
-}))
+print(json.dumps([bool(authenticate(request, username=n, password=p)) for n, p in tries]))
 """
 
 
 @pytest.mark.parametrize("server", ["postgres", "mariadb"])
-def test_spellings_count_as_one_and_namesakes_are_found(request, server):
+def test_spellings_count_as_one(request, server):
     databases = {"default": request.getfixturevalue(server).database()}
     site = Site(DATABASES=databases, AUTHENTICATION_BACKENDS=[GUARD, MODEL])  # never started
     request.addfinalizer(lambda: shutil.rmtree(site.dir))
     found = json.loads(site.shell(SCRIPT))
-    assert found == {"passed": [True] + [False] * 6, "own": [False] * 5, "others": [True] * 4}
+    assert found == [True] + [False] * 6
 
 
 def test_no_character_passes_for_a_plain_one_or_for_none_unless_it_folds_so(mariadb):  # noqa: F811

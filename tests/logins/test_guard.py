@@ -9,11 +9,13 @@ from unittest.mock import MagicMock, Mock
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.contrib.auth import aauthenticate, authenticate, get_backends
+from django.contrib.auth import aauthenticate, authenticate
 from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.models import User
 from django.core import checks
 from django.core.exceptions import ValidationError
+from django.db import InterfaceError, OperationalError
+from django.http import HttpResponse
 from django.test import Client
 from django.urls import path
 from django.utils.deprecation import MiddlewareMixin
@@ -22,7 +24,7 @@ from ninja import NinjaAPI
 from ninja.security import HttpBasicAuth
 
 from django_throttlekit import limiter, ratelimit
-from django_throttlekit.auth import LoginGuard
+from django_throttlekit.auth import LoginGuard, tries_left
 from django_throttlekit.logins import names
 from django_throttlekit.models import Denial, Override, StoredPolicy
 from django_throttlekit.policies import subjects
@@ -348,11 +350,64 @@ def test_watched_backends_look_and_work_as_before(ada):
     assert ModelBackend().authenticate(None, "ada", RIGHT) == ada
 
 
-def test_code_that_goes_through_the_backends_itself_is_limited_too(configure, ada):
-    configure(**{"login:account": {"rate": "2/h"}})
-    for sent in GOOD, WRONG, GOOD, WRONG:
-        any(backend.authenticate(None, **sent) for backend in get_backends())
-    assert authenticate(**GOOD) is None
+class Failing(BaseBackend):
+    error = OperationalError
+
+    def authenticate(self, request, username=None, password=None):
+        raise self.error("down")
+
+
+@pytest.mark.parametrize("call", [authenticate, async_to_sync(aauthenticate)])
+@pytest.mark.parametrize(
+    ("listed", "error", "left"),
+    [
+        ([Failing], OperationalError, 29),
+        ([Failing], InterfaceError, 29),
+        ([Failing], ConnectionError, 26),
+        ([ModelBackend, Failing], OperationalError, 26),
+    ],
+)
+def test_only_a_database_that_checked_nothing_gives_a_guess_back(
+    backends, monkeypatch, call, listed, error, left
+):
+    backends(*listed)
+    monkeypatch.setattr(Failing, "error", error)
+    for _ in range(3):
+        with pytest.raises(error):
+            call(**WRONG)
+    assert limiter.peek("login:account", "ada").remaining == left
+
+
+def test_with_no_request_given_the_one_being_served_is_used(mount, ada):
+    mount(login=lambda request: HttpResponse(authenticate(**request.POST.dict())))
+    assert attempts(6) == [200] * 5 + [429]
+    assert attempt(ip=ELSEWHERE) == 200
+
+
+def test_a_scope_serves_for_a_request(ada):
+    def scope(ip):
+        return {"type": "websocket", "client": (ip, 1), "headers": []}
+
+    call, home = async_to_sync(aauthenticate), scope(HOME)
+    assert [call(home, **WRONG) or tries_left(home) for _ in range(5)] == [4, 3, 2, 1, 0]
+    assert [call(scope(ip), **GOOD) for ip in (HOME, ELSEWHERE)] == [None, ada]
+
+
+def test_a_form_can_tell_how_many_tries_are_left(mount, ada, client, rf):
+    def view(request):
+        authenticate(request, **request.POST.dict())
+        return HttpResponse(str(tries_left(request)))
+
+    def left(browser, sent):
+        return browser.post("/tries/", sent).text
+
+    mount(tries=view)
+    assert left(client, GOOD) == "None"
+    assert [left(client, WRONG) for _ in range(3)] == ["4", "3", "2"]  # a known browser's own
+    assert [left(Client(), WRONG) for _ in range(2)] == ["4", "3"]
+    assert tries_left(rf.get("/")) is None
+    StoredPolicy.objects.create(name="login:client", dry_run=True)
+    assert left(client, WRONG) == "None"
 
 
 def test_parallel_calls_wait_for_each_others_verdicts(backends, rf):
@@ -527,13 +582,13 @@ class Subclass(LoginGuard):
 @pytest.mark.parametrize(
     ("listed", "policies", "found"),
     [
-        ([GUARD, MODEL], {}, ["I021"]),
+        ([GUARD, MODEL], {}, []),
         ([GUARD, MODEL, f"{__name__}.Badges"], {"login:client": {"rate": "9/h"}}, []),
-        ([MODEL, GUARD], {}, ["E021", "I021"]),
+        ([MODEL, GUARD], {}, []),
         ([GUARD], {}, ["E021"]),
         ([f"{__name__}.Subclass", MODEL], {}, ["E021"]),
-        ([GUARD, MODEL], {"login:client": {"key": "ip"}}, ["E022", "I021"]),
-        ([GUARD, MODEL], {"login:acount": {"rate": "9/h"}}, ["I021", "W023"]),
+        ([GUARD, MODEL], {"login:client": {"key": "ip"}}, ["E022"]),
+        ([GUARD, MODEL], {"login:acount": {"rate": "9/h"}}, ["W023"]),
         ([MODEL], {"login:account": {"rate": "9/h"}}, ["W023"]),
     ],
 )

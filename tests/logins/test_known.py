@@ -1,27 +1,35 @@
 """Known browsers and addresses, and the ways to end a lockout."""
 
 import io
+import random
 import re
 import threading
-from unittest.mock import Mock
 
 import pytest
-from django.contrib.auth import authenticate, login
+from django.contrib.auth import authenticate, login, logout
 from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import User
 from django.core.management import call_command
+from django.core.signing import Signer
+from django.db import IntegrityError, connection, transaction
 from django.http import HttpResponse
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 
-from django_throttlekit.logins import owners
+from django_throttlekit import limiter, runtime
+from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
+from django_throttlekit.logins import accounts
 from django_throttlekit.logins.browsers import COOKIE, MAX_PASSES
-from django_throttlekit.logins.folding import fold
-from django_throttlekit.models import Denial, StoredPolicy
+from django_throttlekit.models import Denial, Override, StoredPolicy
 from django_throttlekit.operations import logins
+from django_throttlekit.policies import subjects
+from django_throttlekit.policies.limits import fingerprint
 from tests.logins import views
-from tests.logins.conftest import ELSEWHERE, HOME, MODEL, RIGHT, attempt, attempts, spread
+from tests.logins.conftest import ELSEWHERE, GUARD, HOME, RIGHT, attempt, attempts, spread
 
 pytestmark = pytest.mark.usefixtures("guarded")
 DAY = 86400
+HIS = "the stranger's own"
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +39,12 @@ def _tight(guarded, configure):
 
 def lock(name="ada"):
     assert spread(7, name)[-1] == 429
+
+
+def change_password(user, clock):
+    clock.advance(1)
+    user.set_password(RIGHT)
+    user.save()
 
 
 def holding(cookie):
@@ -158,41 +172,67 @@ def test_no_cookie_goes_on_what_a_cache_may_share(ada, mount, client, method, co
 
 
 @pytest.mark.parametrize(
-    ("victim", "email", "attacker"),
+    ("owner", "stranger", "his_email"),
     [
-        ("ross", "", "roß"),
-        ("roß", "", "ross"),
-        ("Ádá", "", "ada"),
-        ("ada", "Ada@example.com", "ada@example.com"),
-        ("Ёлка", "", "елка"),
+        ("eve", "évé", ""),
+        ("ross", "roß", ""),
+        ("roß", "ross", ""),
+        ("Ádá", "ada", ""),
+        ("Ёлка", "елка", ""),
+        ("ada@example.com", "Ada@example.com", "his@example.com"),
     ],
 )
-def test_a_namesake_neither_clears_nor_becomes_known(person, client, victim, email, attacker):
-    person(victim, email)
-    namesake = person(attacker)
-    assert attempts(4, email or victim) == [200] * 4
-    assert attempt(attacker, RIGHT, browser=client) == 302
-    assert COOKIE not in client.cookies
-    namesake.set_password("another")
-    namesake.save()
-    assert attempts(2, email or victim) == [200, 429]
+def test_a_namesake_neither_gains_nor_spoils_the_owners_trust(
+    person, clock, owner, stranger, his_email
+):
+    person(owner)
+    hers = cookie_of(owner)
+    namesake, his = person(stranger, his_email), Client()
+    assert attempt(stranger, RIGHT, ELSEWHERE, his) == 302
+    lock(owner)
+    change_password(namesake, clock)
+    assert attempt(owner, ip=ELSEWHERE, browser=his) == 429
+    assert is_spared(hers, owner)
+    assert attempt(owner, RIGHT) == 302
 
 
-def test_a_namesake_who_came_first_clears_nothing_either(person):
-    person("roß")
-    browser = holding(cookie_of("roß"))
-    person("ross")
-    assert attempts(4, "ross", browser=browser) == [200] * 4
-    assert attempt("roß", RIGHT, browser=browser) == 302
-    assert attempts(2, "ross", browser=browser) == [200, 429]
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stranger_gets_thirty_guesses_an_hour_whatever_he_registers(
+    settings, configure, mount, person, clock, seed
+):
+    def set_password(request):
+        request.user.set_password(HIS)
+        request.user.save()
+        return HttpResponse()
 
+    def register(name):
+        return User.objects.create_user(name, f"his{len(unused)}@example.com", HIS).username
 
-def test_a_namesake_who_came_first_earns_no_more_cookies(person, client):
-    person("roß")
-    cookie_of("roß")
-    person("ross")
-    assert attempt("roß", RIGHT, browser=client) == 302
-    assert COOKIE not in client.cookies
+    configure()
+    settings.AUTHENTICATION_BACKENDS = [GUARD, f"{views.__name__}.ByNameOrEmail"]
+    mount(login=views.Login.as_view(), password=set_password)
+    rng, name = random.Random(seed), ["eve", "eve@example.com"][seed % 2]
+    person("eve", "eve@example.com")
+    hers, his, checked = cookie_of(name), [Client() for _ in range(3)], []
+    unused = ["évé", "ève", "e\u200dve", "eve\xad", "eve@example.com", "évé@example.com"]
+    own = [register(unused.pop(rng.randrange(6)))]
+    for _ in range(400):
+        clock.advance(rng.randrange(30))
+        browser, ip, act = rng.choice(his), f"192.0.2.{rng.randrange(5)}", rng.random()
+        if act < 0.02 and unused:
+            own.append(register(unused.pop()))
+        elif act < 0.2:
+            if attempt(rng.choice(own), HIS, ip, browser) == 302 and rng.random() < 0.5:
+                browser.post("/password/", REMOTE_ADDR=ip)
+        elif act < 0.25:
+            assert is_spared(hers, name)
+            assert attempt(name, RIGHT, HOME) == 302
+        elif attempt(rng.choice([name, name.upper(), f" {name}"]), "guess", ip, browser) == 200:
+            checked.append(clock.ms)
+    assert len(checked) > 30
+    assert all(
+        later - first >= 3_600_000 for first, later in zip(checked, checked[30:], strict=False)
+    )
 
 
 def test_a_namesake_who_comes_later_leaves_the_owners_browser_known(ada, person, clock):
@@ -214,59 +254,76 @@ def test_whoever_had_a_name_before_is_a_stranger_to_its_next_owner(person, clock
     assert not is_spared(cookie)
 
 
-def test_a_namesake_who_was_never_saved_is_found_within_a_month(ada, clock, client):
+def test_whoever_had_a_name_is_a_stranger_once_another_user_takes_it(person, clock):
+    eve, ada = person("ada"), person("other")
+    cookie = cookie_of("ada")
+    clock.advance(1)
+    for user, name in (eve, "eve"), (ada, "ada"):
+        user.username = name
+        user.save(update_fields=["username"])
+    lock()
+    assert not is_spared(cookie)
+
+
+def test_a_sign_up_that_fails_changes_nothing(ada, person, clock):
+    cookie = cookie_of("ada")
+    clock.advance(1)
+    with pytest.raises(IntegrityError), transaction.atomic():
+        person("ada")
+    lock()
+    assert is_spared(cookie)
+
+
+def test_known_browsers_share_one_count_and_known_addresses_another(ada):
+    cookies = [cookie_of("ada") for _ in range(7)]
+    assert [attempt(browser=holding(cookie)) for cookie in cookies] == [200] * 6 + [429]
+    assert attempt(password=RIGHT) == 302
+    call_command("throttlekit", "reset", "--user", "ada", stdout=io.StringIO())
+    assert is_spared(cookies[0])
+
+
+def test_a_first_login_makes_only_the_backends_query(ada, rf):
+    with CaptureQueriesContext(connection) as queries:
+        assert authenticate(rf.get("/"), username="ada", password=RIGHT) == ada
+    assert len(queries) == 1
+
+
+def test_two_first_logins_at_once_leave_the_address_known(ada):
+    live, client = runtime.current(), runtime.current().addressing.client({"REMOTE_ADDR": HOME})
+    for account in [accounts.look_up(live, "ada", client, "") for _ in range(2)]:
+        accounts.trust(live, account, client, None)
+    ada.save()
+    lock()
+    assert attempt(password=RIGHT) == 302
+
+
+def test_in_an_outage_a_worker_knows_the_addresses_that_it_has_seen(on_redis, ada):
     cookie_of("ada")
-    type(ada).objects.bulk_create([type(ada)(username="áda")])
-    clock.advance(30 * DAY)
-    assert attempt(password=RIGHT, browser=client) == 302
-    assert COOKIE not in client.cookies
+    with on_redis.frozen():
+        lock()
+        assert attempt(password=RIGHT) == 302
+
+
+def test_what_the_last_release_stored_still_holds(ada, on_redis, clock):
+    """Its marks were anchored windows, whose counts stood for a user or were random."""
+    subject, stores = subjects.typed("ada"), runtime.current().stores
+    for name, days, value in (("freed",), 90, 77), (("signed in", f"ip:{HOME}", False), 30, 12345):
+        counter = fingerprint("login", *name)
+        kind = Limit(Algorithm.ANCHORED_WINDOW, 2**42, days * DAY * 1000, 2**42, counter=counter)
+        stores.run(Op.FORCE, [Charge(subject, kind, value)])
+    signer = Signer(salt=f"django_throttlekit.device {subject}", algorithm="sha256")
+    limiter.hit("login:account", "ada", 6)
+    assert attempt(ip=ELSEWHERE) == 429
+    assert attempt(password=RIGHT) == 302
+    assert is_spared(signer.sign(f"{clock.ms}-{'a' * 16}"))
+    attempts(6)
+    assert Denial.objects.latest("pk").subject == f"ip:{HOME}+{subject}+{subjects.opaque('77')}"
 
 
 def test_repeated_logins_add_no_query(ada, rf, django_assert_num_queries):
     authenticate(rf.get("/"), username="ada", password=RIGHT)
     with django_assert_num_queries(1):
         assert authenticate(rf.get("/"), username="ada", password=RIGHT) == ada
-
-
-@pytest.fixture
-def searches(monkeypatch):
-    monkeypatch.setattr(owners, "is_shared", spy := Mock(wraps=owners.is_shared))
-    return spy
-
-
-def test_a_name_is_searched_for_namesakes_once(person, clock, searches):
-    ada = person("ada")
-    for n in range(3):
-        assert [attempt(password=word, ip=f"192.0.2.{n}") for word in ("a", RIGHT)] == [200, 302]
-        ada.set_password(RIGHT)
-        ada.save()
-        clock.advance(9 * DAY)
-    assert searches.call_count == 1
-
-
-def test_new_names_buy_a_user_only_so_many_searches(ada, rf, searches):
-    for n in range(25):
-        ada.username = f"ada{n}"
-        ada.save(update_fields=["username"])
-        assert authenticate(rf.get("/"), username=ada.username, password=RIGHT)
-    assert searches.call_count == 20
-
-
-@pytest.mark.parametrize("field", ["username", "email"])
-def test_a_namesake_who_comes_by_a_change_of_name_is_noticed(person, field):
-    person("roß@example.com")
-    cookie_of("roß@example.com")
-    setattr(ross := person("other"), field, "ross@example.com")
-    ross.save(update_fields=[field])
-    assert attempts(4, "ross@example.com") == [200] * 4
-    assert attempt("roß@example.com", RIGHT) == 302
-    assert attempts(2, "ross@example.com") == [200, 429]
-
-
-def test_names_that_are_only_alike_are_not_shared(person):
-    users = [person(name) for name in ("ada", "adda", "a.d-a+@_", "[^a]\\", "李", "が")]
-    assert not any(owners.is_shared(fold(user.username), user.pk) for user in users)
-    assert all(owners.is_shared(fold(user.username), users[0].pk) for user in users[1:])
 
 
 def lock_everywhere():
@@ -283,23 +340,61 @@ def test_djangos_password_reset_ends_a_lockout_for_good(ada, client, mailoutbox)
     client.post("/accounts/password_reset/", {"email": ada.email})
     link = re.search(r"/accounts/reset/\S+", mailoutbox[0].body)[0]
     client.post(client.get(link).url, {"new_password1": "n3w-word", "new_password2": "n3w-word"})
-    assert is_free("n3w-word")
-    lock()
-    assert attempt("ada", "n3w-word", ELSEWHERE, client) == 302
+    assert attempt("ada", "n3w-word", "127.0.0.1") == 302
+    assert attempt("ada", "n3w-word", HOME, client) == 302
+    assert attempt(ip="192.0.2.200") == 429
 
 
 @pytest.mark.parametrize("fields", [None, ["password"]])
-def test_any_saved_password_ends_a_lockout_and_forgets_the_clients(ada, clock, fields):
+def test_any_saved_password_clears_the_clients_counts_and_forgets_them(ada, clock, fields):
+    cookie = cookie_of("ada")
+    for set_password in (
+        ada.set_password,
+        lambda word: setattr(ada, "password", make_password(word)),
+    ):
+        assert attempts(6)[-1] == 429
+        clock.advance(1)
+        set_password(RIGHT)
+        ada.save(update_fields=fields)
+        assert attempt(password=RIGHT) == 302
+        call_command("throttlekit", "reset", "--user", "ada", stdout=io.StringIO())
+    lock()
+    assert not is_spared(cookie)
+
+
+def test_a_new_password_gives_strangers_no_more_guesses(ada, clock):
+    lock()
+    change_password(ada, clock)
+    assert attempt(ip=ELSEWHERE) == 429
+
+
+def test_a_first_password_clears_the_clients_counts(person):
+    assert attempts(6)[-1] == 429
+    person("ada")
+    assert attempt(password=RIGHT) == 302
+
+
+@pytest.mark.parametrize("policy", ["", "login:client"])
+def test_a_block_on_a_denials_subject_outlasts_new_passwords(configure, ada, clock, policy):
+    configure()
+    for ip in HOME, ELSEWHERE:  # before the account has been freed, and after
+        attempts(6, ip=ip)
+        subject = Denial.objects.latest("pk").subject
+        Override.objects.create(action="block", subject=subject, policy=policy)
+        change_password(ada, clock)
+        assert attempt(password=RIGHT, ip=ip) == 403
+    assert (attempt(password=RIGHT, ip="192.0.2.1"), attempt("ben")) == (302, 200)
+
+
+def test_a_stronger_hash_outside_a_login_forgets_nobody(ada, settings, clock):
     cookie = cookie_of("ada")
     clock.advance(1)
-    for _ in range(2):
-        ada.password = make_password(RIGHT)
-        ada.save(update_fields=fields)
-        lock_everywhere()
-    assert not is_spared(cookie)
-    ada.set_password(RIGHT)
-    ada.save(update_fields=fields)
-    assert is_free()
+    scrypt = "django.contrib.auth.hashers.ScryptPasswordHasher"
+    settings.PASSWORD_HASHERS = [scrypt, *settings.PASSWORD_HASHERS]
+    assert ada.check_password(RIGHT)
+    assert User.objects.get().password.startswith("scrypt")
+    lock()
+    assert is_spared(cookie)
 
 
 def test_other_saves_and_a_stronger_hash_end_nothing(ada, settings):
@@ -316,7 +411,7 @@ def test_other_saves_and_a_stronger_hash_end_nothing(ada, settings):
 
 
 def test_an_operator_who_sets_a_password_does_not_become_known(ada, admin_client):
-    lock_everywhere()
+    attempts(5)
     sent = {"password1": RIGHT, "password2": RIGHT, "usable_password": "true"}
     assert admin_client.post(f"/admin/auth/user/{ada.pk}/password/", sent).status_code == 302
     assert COOKIE not in admin_client.cookies
@@ -366,6 +461,7 @@ def test_tenants_share_no_count_no_cookie_and_no_reset(settings, ada, monkeypatc
     assert spread(7) == [200] * 6 + [429]
     assert not is_spared(cookie)
     assert attempt(password=RIGHT) == 429
+    assert logins.free(f"{subject}+tenant:globex" for subject in logins.subjects_of(ada))
     ada.set_password(RIGHT)
     ada.save()
     assert is_free()
@@ -374,12 +470,36 @@ def test_tenants_share_no_count_no_cookie_and_no_reset(settings, ada, monkeypatc
     assert is_spared(cookie)
 
 
-def test_the_browser_that_signed_up_is_known(mount, person):
+@pytest.mark.parametrize("by_password", [True, False])
+@pytest.mark.parametrize("proxy", [{}, {"X-Real-IP": HOME}])
+def test_the_browser_that_signs_up_is_known_at_once(mount, person, by_password, proxy):
     def sign_up(request):
-        login(request, person("ada"), backend=MODEL)
+        user = person("ada")
+        login(
+            request, authenticate(request, username="ada", password=RIGHT) if by_password else user
+        )
         return HttpResponse()
 
     mount(sign_up=sign_up, login=views.Login.as_view())
-    cookie = Client().post("/sign_up/").cookies[COOKIE].value
+    lock()
+    assert is_spared(Client().post("/sign_up/", headers=proxy).cookies[COOKIE].value)
+
+
+def test_a_login_with_no_password_is_trusted(mount, ada):
+    mount(link=lambda request: login(request, ada) or HttpResponse(), login=views.Login.as_view())
+    cookie = Client().post("/link/").cookies[COOKIE].value
     lock()
     assert is_spared(cookie)
+
+
+@pytest.mark.parametrize("first", [lambda request: None, lambda request: str(request.user), logout])
+def test_an_operator_who_signs_in_as_a_member_earns_no_trust(mount, ada, admin_client, first):
+    def impersonate(request):
+        first(request)
+        login(request, ada)
+        return HttpResponse()
+
+    mount(impersonate=impersonate, login=views.Login.as_view())
+    assert COOKIE not in admin_client.post("/impersonate/", REMOTE_ADDR=HOME).cookies
+    lock()
+    assert attempt(password=RIGHT) == 429

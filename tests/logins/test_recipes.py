@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from django.contrib.auth.views import PasswordResetView
+from django.contrib.auth.views import PasswordChangeView, PasswordResetView
 from django.http import HttpResponse
 from django.urls import path
 from graphene_django.views import GraphQLView
@@ -33,18 +33,32 @@ def test_changed_limits(recipe, client, clock):
     assert ([each.status_code for each in passed], refused["Retry-After"]) == ([200] * 3, "900")
 
 
-def test_sign_up_password_reset_and_codes(recipe, mount, client, ada):
-    reset = PasswordResetView.as_view(success_url="/")
-    mount(signup=lambda request: HttpResponse(), password_reset=reset)
-    recipe("Sign-up, password reset and one-time codes", PAGE)
-    assert statuses(client, "/signup/", 11, "post") == [200] * 10 + [429]
+def test_tries_left(recipe, mount, client):
+    recipe("Protect logins", PAGE)
+    recipe("Tell how many tries are left", PAGE)
+    mount(login=sys.modules["myapp.views"].LoginView.as_view(template_name="admin/login.html"))
+    assert "Tries left: 4." in client.post("/login/", {"username": "a", "password": "b"}).text
+
+
+def test_password_reset_and_change(recipe, mount, client, ada):
+    reset, change = PasswordResetView.as_view(success_url="/"), PasswordChangeView.as_view()
+    mount(password_reset=reset, password_change=change)
+    recipe("Password reset and change", PAGE)
 
     def ask(email, ip):
         return client.post("/password_reset/", {"email": email}, REMOTE_ADDR=ip).status_code
 
     assert [ask("a@example.com", f"192.0.2.{n}") for n in range(4)] == [302] * 3 + [429]
     assert [ask(f"{n}@example.com", ELSEWHERE) for n in range(11)] == [302] * 10 + [429]
+    client.force_login(ada)
+    assert statuses(client, "/password_change/", 10, "post") == [200] * 10
+    assert client.post("/admin/password_change/").status_code == 429
 
+
+def test_sign_up_and_codes(recipe, mount, client, ada):
+    mount(signup=lambda request: HttpResponse())
+    recipe("Sign-up and one-time codes")
+    assert statuses(client, "/signup/", 11, "post") == [200] * 10 + [429]
     code_is_right = sys.modules["myapp.codes"].code_is_right
     assert all(code_is_right(ada, "123", "123") for _ in range(7))
     assert not any(code_is_right(ada, "000", "123") for _ in range(5))
@@ -56,7 +70,7 @@ def test_each_of_a_batch_of_mutations_counts(
     recipe, mount, client, ada, person, hashed, mailoutbox
 ):
     recipe("Protect logins", PAGE)
-    recipe("A GraphQL mutation", PAGE)
+    recipe("A GraphQL mutation")
     mount(graphql=GraphQLView.as_view(schema=sys.modules["myapp.schema"].schema))
     person("eve")
 

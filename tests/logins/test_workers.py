@@ -219,18 +219,3 @@ def test_a_check_tells_those_whose_second_factor_has_no_limit(request, limits):
     site = people("gunicorn", ACCOUNT_ADAPTER=ADAPTER, ACCOUNT_RATE_LIMITS=limits)  # never started
     request.addfinalizer(lambda: shutil.rmtree(site.dir))
     assert "guess second-factor codes" in site.manage("check").stderr
-
-
-def test_an_email_that_allauth_verifies_for_another_is_no_longer_one_users_alone(site):
-    ada, ben, ip = next(_names), next(_names), next(_addresses)
-
-    def send(password):
-        return post(site, "/login/", ip, username=f"{ada}@example.com", password=password).status
-
-    assert send(RIGHT) == 302
-    other = f"Person.objects.get(username={ben!r})"
-    site.shell(
-        "from tests.logins.people.models import *; from allauth.account.models import *\n"
-        f"EmailAddress(user={other}, email='{ada}@éxample.com', verified=True).save()"
-    )
-    assert [send(word) for word in [*"abcd", RIGHT, *"ef"]] == [200] * 4 + [302, 200, 429]

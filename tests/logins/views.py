@@ -1,7 +1,9 @@
 import json
 
-from django.contrib.auth import aauthenticate, alogin, authenticate
+from django.contrib.auth import aauthenticate, alogin, authenticate, get_user_model
+from django.contrib.auth.backends import ModelBackend
 from django.contrib.auth.views import LoginView
+from django.db.models import Q
 from django.http import HttpResponse, HttpResponseRedirect
 from rest_framework.authentication import BasicAuthentication
 from rest_framework.permissions import IsAuthenticated
@@ -33,3 +35,10 @@ class Basic(APIView):
 
     def get(self, request):
         return Response()
+
+
+class ByNameOrEmail(ModelBackend):
+    def authenticate(self, request, username, password):
+        named = Q(username__iexact=username) | Q(email__iexact=username)
+        users = get_user_model().objects.filter(named)
+        return next((user for user in users if user.check_password(password)), None)

@@ -16,7 +16,7 @@ from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.stores.spread import refunds
 
 HOUR = 3600
-WINDOWS = [a for a in Algorithm if a not in (Algorithm.CALENDAR, Algorithm.PENALTY)]
+WINDOWS = [a for a in Algorithm if a < Algorithm.CALENDAR]
 EXACT = (Algorithm.FIXED_WINDOW, Algorithm.ANCHORED_WINDOW)
 every_algorithm = pytest.mark.parametrize("algorithm", WINDOWS, ids=lambda a: a.name.lower())
 

@@ -16,7 +16,7 @@ from django_throttlekit.stores.redis import protocol
 from tests.stores.conftest import TWINS, on
 from tests.support.model import period
 
-RATES = [algorithm for algorithm in Algorithm if algorithm is not Algorithm.PENALTY]
+RATES = [algorithm for algorithm in Algorithm if algorithm < Algorithm.PENALTY]
 every_algorithm = pytest.mark.parametrize("algorithm", RATES, ids=lambda a: a.name)
 PENDING = Limit(Algorithm.SLIDING_WINDOW, MAX_QUOTA, MINUTE, MAX_QUOTA, counter="w", pending=True)
 
@@ -293,3 +293,16 @@ def test_every_store_follows_grants_resets_and_anniversaries(store, clock, unit,
             made.append((charge._replace(receipt=reading.receipt), (start, generation)))
         books[start] = Balance(used, granted, generation)
         assert (reading.balance, reading.reset) == (books[start], end)
+
+
+def test_a_mark_tells_how_often_and_when_it_was_last_set(twins, clock):
+    mark = rate(Algorithm.MARK)
+    first = twins.reserve(mark, 1)
+    clock.ms += HOUR
+    twins.one(Op.FORCE, mark)
+    twins.settle(first._replace(cost=0), 1)  # one that an outage held up
+    clock.ms += HOUR
+    seen = twins.one(Op.LOOK, mark, 0)
+    assert (seen.used, seen.reset) == (3, clock.ms - HOUR + DAY)
+    twins.settle(first._replace(cost=0, receipt=clock.ms + DAY), 1)
+    assert twins.one(Op.LOOK, mark, 0).reset == clock.ms + DAY

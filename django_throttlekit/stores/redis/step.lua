@@ -14,7 +14,7 @@ local pack, unpack = struct.pack, struct.unpack
 
 local PEEK, HIT, LOOK, REFUSE, SETTLE, RESET, FORCE, RESTORE = 0, 1, 2, 3, 4, 5, 6, 7
 local SLIDING_COUNTER, FIXED_WINDOW, ANCHORED_WINDOW = 2, 3, 4 -- the exact log is 1
-local TOKEN_BUCKET, CALENDAR, PENALTY = 5, 6, 7
+local TOKEN_BUCKET, CALENDAR, PENALTY, MARK = 5, 6, 7, 8
 local NEVER, CEILING = 2 ^ 53, 2 ^ 52
 
 local args = ARGV[1]
@@ -57,16 +57,18 @@ local function save(key, finish, body, offset, patch)
 end
 
 local function build()
-  if algorithm == FIXED_WINDOW or algorithm == ANCHORED_WINDOW then
+  if algorithm == FIXED_WINDOW or algorithm == ANCHORED_WINDOW or algorithm == MARK then
     return function(cost, force, receipt, final)
       local used = data and unpack('<I8', data, 10) or 0
       if receipt then
         if receipt <= now or (final < cost and expires ~= receipt) then return end
         used = math.min(used + final - cost, CEILING)
-        return data and expires or receipt, used > 0 and pack('<I8', used) or ''
+        local keeps_end = data and (algorithm ~= MARK or expires > receipt)
+        return keeps_end and expires or receipt, used > 0 and pack('<I8', used) or ''
       end
       local start = algorithm == FIXED_WINDOW and now - now % window or now
       local finish, left = data and expires or start + window, capacity - used
+      if algorithm == MARK and cost > 0 then finish = math.max(finish, now + window) end
       if cost > left and not force then return finish, left, finish end
       return now, left - cost, finish, nil, finish, pack('<I8', math.min(used + cost, CEILING))
     end
