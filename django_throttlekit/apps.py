@@ -13,8 +13,10 @@ class ThrottlekitConfig(AppConfig):
 
     def ready(self) -> None:
         from django_throttlekit import checks
-        from django_throttlekit.runtime import shutdown
+        from django_throttlekit.compat.testrunner import around_each_test
+        from django_throttlekit.runtime import isolation, shutdown
 
+        around_each_test(isolation.run_test)
         register(checks.check, "throttlekit")
         register(checks.check_deployment, "throttlekit", deploy=True)
         shutdown.watch_uvicorn()

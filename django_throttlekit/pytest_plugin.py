@@ -5,6 +5,14 @@ from collections.abc import Iterator
 import pytest
 
 from django_throttlekit import testing
+from django_throttlekit.runtime import isolation
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Leave isolation to `throttlekit_counters`, so that a test shares its fixtures' counters."""
+    patch = pytest.MonkeyPatch()
+    patch.setattr(isolation, "automatic", False)
+    config.add_cleanup(patch.undo)
 
 
 @pytest.fixture(autouse=True)

@@ -1,23 +1,19 @@
 """Tools for a project's own tests. The pytest plugin is built from these."""
 
 import time
-import unittest
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import wraps
 from typing import Any, ParamSpec
 
-from django.test.runner import DiscoverRunner, ParallelTestSuite, RemoteTestResult, RemoteTestRunner
+from django.test.runner import DiscoverRunner
 from django.test.utils import TestContextDecorator
-from django.urls import set_urlconf
 
-from django_throttlekit import runtime
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import ManualClock
-from django_throttlekit.runtime import testparts
+from django_throttlekit.runtime import isolation, testparts
 
 __all__ = ["ManualClock", "TestRunner", "isolated", "limits_off", "manual_clock"]
 
@@ -64,69 +60,18 @@ def manual_clock(start: float | datetime | None = None) -> Iterator[ManualClock]
 @_scope
 def limits_off() -> Iterator[None]:
     """Apply no limit at all."""
-    with _within(replace(testparts.scope, limits_off=True)):
+    with isolation.within(replace(testparts.scope, limits_off=True)):
         yield
 
 
 @_scope
 def isolated() -> Iterator[None]:
     """Count under a key prefix of its own, and afterwards delete those counters and no others."""
-    set_urlconf(None)  # an earlier test may have left a streamed response, and its request, open
-    scope = testparts.Scope(
-        namespace=f"test-{uuid.uuid4().hex[:12]}", limits_off=testparts.scope.limits_off
-    )
-    try:
-        with _within(scope):
-            yield
-    finally:
-        for stores in scope.used:
-            stores.delete_touched()
-
-
-@contextmanager
-def _within(scope: testparts.Scope) -> Iterator[None]:
-    runtime.discard()
-    outer, testparts.scope = testparts.scope, scope
-    try:
+    with isolation.isolated():
         yield
-    finally:
-        runtime.discard()
-        testparts.scope = outer
-
-
-class _Isolating(unittest.TestResult):
-    _isolation: ExitStack | None = None
-
-    def startTest(self, test: unittest.TestCase) -> None:
-        self._isolation = ExitStack()
-        self._isolation.enter_context(isolated())
-        super().startTest(test)
-
-    def stopTest(self, test: unittest.TestCase) -> None:
-        super().stopTest(test)
-        if isolation := vars(self).pop("_isolation", None):
-            isolation.close()
-
-
-class _RemoteResult(_Isolating, RemoteTestResult):
-    pass
-
-
-class _RemoteRunner(RemoteTestRunner):
-    resultclass = _RemoteResult
-
-
-class _ParallelSuite(ParallelTestSuite):
-    runner_class = _RemoteRunner
 
 
 class TestRunner(DiscoverRunner):
-    """For `manage.py test`: gives each test counters of its own, with `--parallel` too."""
+    """Django's own runner, for settings that name it. Tests are isolated under any runner."""
 
     __test__ = False
-    parallel_test_suite = _ParallelSuite
-
-    def get_resultclass(self) -> Any:
-        return type(
-            "Result", (_Isolating, super().get_resultclass() or unittest.TextTestResult), {}
-        )

@@ -45,6 +45,11 @@ def test_it_works_with_django_alone_and_its_counters_outlive_the_process(tmp_pat
     assert run(tmp_path) == ["[False, False]"]
 
 
+def test_production_loads_no_test_machinery(tmp_path):
+    after = "print({'django.test', 'unittest'} & sys.modules.keys())"
+    assert run(tmp_path, after=after)[1] == "set()"
+
+
 def test_metrics_count_decisions_and_name_no_subject(tmp_path):
     before = """
 from opentelemetry import metrics
