@@ -9,6 +9,7 @@ from django.http import HttpResponse
 from django_throttlekit import runtime
 from django_throttlekit.engine.outcome import Outcome, Violation
 from django_throttlekit.engine.pipeline import adecide
+from django_throttlekit.engine.plan import may_block
 from django_throttlekit.engine.reservation import Reservation, needs_settling
 from django_throttlekit.policies import sharing
 from django_throttlekit.policies.binding import Binding
@@ -49,15 +50,18 @@ class RateLimitMiddleware:
             return
         live = await runtime.aready()
         request = request_for(scope, self.inner)
+        await _close_old_connections(live)
         outcome = await adecide(live, RequestCaller(live.addressing, request), self.connect)
         ours = headers.build(outcome, outcome.refusal, {}, live.config.headers)
         if outcome.refusal:
             await receive()  # the client's `websocket.connect`
             await _refuse_handshake(request, send, outcome.refusal, ours)
+            await _close_old_connections(live)
             return
         async with Reservation(live, outcome) as reservation:
             # A socket can stay open for days, so only its slot waits for the end.
             await reservation.aadjust({charge.key: charge.cost for charge in reservation.charges})
+            await _close_old_connections(live)
             caller = RequestCaller(live.addressing, request, settles=False)
             socket = _Socket(self, caller, reservation, receive, send, ours)
             await self.inner(scope, socket.receive, socket.send)
@@ -102,9 +106,14 @@ class _Socket:
 
     async def _hit(self) -> Outcome:
         live = await runtime.aready()
+        may_query = may_block(live.config, live.loader.snapshot, self._caller, self._bindings)
+        if may_query:
+            await _close_old_connections(live)
         outcome = await adecide(live, self._caller, self._bindings)
         if needs_settling(outcome.planned.charges):
             await Reservation(live, outcome).aclose()
+        if may_query:
+            await _close_old_connections(live)
         return outcome
 
     async def _close(self, code: int, refusal: Violation) -> None:
@@ -116,6 +125,14 @@ class _Socket:
             pass
         except Exception:  # Daphne raises a bare Exception for any code from 1001 to 2999
             await self._send({"type": "websocket.close", "code": code + 3000, "reason": reason})
+
+
+async def _close_old_connections(live: runtime.Runtime) -> None:
+    """Django does this around each request, and nothing does it around a socket's decisions.
+
+    The project's callables run on one long-lived thread, which would keep a dead connection.
+    """
+    await sync_to_async(live.close_old_connections)()
 
 
 async def _refuse_handshake(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import close_old_connections
 
 from django_throttlekit.conf import Config
 from django_throttlekit.policies.addresses import Addressing
@@ -38,6 +39,7 @@ class Runtime:
     renewer: SlotRenewer
     metrics: Metrics
     at_start_up: Callable[[], None]  # called as the middleware loads
+    close_old_connections: Callable[[], None]  # for an entry point that is outside Django's handler
 
     def refresh(self) -> None:
         """Get ready for a request. It blocks, and is needed only while the loader is `stale`."""
@@ -92,4 +94,5 @@ def in_production(config: Config) -> Runtime:
         renewer=SlotRenewer(),
         metrics=metrics,
         at_start_up=_raise_check_errors,
+        close_old_connections=close_old_connections,
     )

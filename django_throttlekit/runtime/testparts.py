@@ -164,4 +164,5 @@ def for_tests(config: Config) -> Runtime:
         renewer=IdleRenewer(),
         metrics=metrics,
         at_start_up=lambda: None,  # the test runner has run the checks
+        close_old_connections=lambda: None,  # that would end the test's transaction
     )

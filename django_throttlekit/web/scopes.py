@@ -7,6 +7,8 @@ from typing import Any, TypeGuard
 from django.core.handlers.asgi import ASGIRequest
 from django.urls import ResolverMatch
 
+from django_throttlekit.compat.channels import NO_ROUTE, match_route
+
 Scope = Mapping[str, Any]
 
 
@@ -18,21 +20,12 @@ def is_scope(value: object) -> TypeGuard[Scope]:
     return isinstance(value, Mapping) and value.get("type") in ("http", "websocket")
 
 
-def request_for(scope: Scope, router: object = None) -> ScopeRequest:
-    """`router` is the Channels router that the scope has yet to pass, if any."""
+def request_for(scope: Scope, application: object = None) -> ScopeRequest:
+    """`application` is what the scope has yet to pass. A router in it gives the URL's arguments."""
     request = ScopeRequest({"method": "GET", "path": "/", **scope}, io.BytesIO())
     vars(request).update({name: scope[name] for name in ("user", "session") if name in scope})
-    route, arguments = _route(router, scope.get("path_remaining", request.path_info.lstrip("/")))
+    path = scope.get("path_remaining", request.path_info)
+    route, arguments = match_route(application, scope["type"], path) or NO_ROUTE
     arguments = {**scope.get("url_route", {}).get("kwargs", {}), **arguments}
     request.resolver_match = ResolverMatch(request_for, (), arguments, route=route)
     return request
-
-
-def _route(router: object, path: str) -> tuple[str, dict[str, object]]:
-    """The pattern that a router will match, and its arguments."""
-    for entry in getattr(router, "routes", ()):
-        if match := entry.pattern.match(path):
-            rest, _, arguments = match
-            inner, more = _route(entry.callback, rest)
-            return f"{entry.pattern}{inner}", {**arguments, **entry.default_args, **more}
-    return "", {}

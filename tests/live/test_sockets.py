@@ -106,3 +106,19 @@ def test_a_block_closes_a_socket_at_its_next_message(site, policy):
         site.manage("throttlekit", "block", "--ip", ip, "--policy", policy)
         time.sleep(2)  # the time in which every worker obeys
         assert echo(client) == site.refusing[1]
+
+
+def test_a_plan_outlives_a_connection_that_the_database_ends(postgres):
+    database = postgres.database(CONN_MAX_AGE=600, CONN_HEALTH_CHECKS=True)
+    planned = {"key": "ip", "plan": "tests.project.plans.by_query"}
+    policies = {**SETTINGS["POLICIES"], "sockets": planned, "chat": planned}
+    end_connections = (
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+        f"WHERE datname = '{database['NAME']}'"
+    )
+    settings = {"DATABASES": {"default": database}, "THROTTLEKIT": {"POLICIES": policies}}
+    with Chat("uvicorn", 1, **settings) as site, site.open(next(addresses)) as client:
+        assert postgres.query(end_connections)
+        assert site.refusal(next(addresses)) is None
+        postgres.query(end_connections)
+        assert echo(client) == "hello"
