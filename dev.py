@@ -6,6 +6,7 @@
     python dev.py bench [NAMES]        run the benchmarks
 
 VENV names the virtual environment (default .venv), and DJANGO a version, such as 5.2.
+OLDEST=1 installs the oldest DRF, ninja and Channels that pyproject.toml allows.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -25,9 +27,18 @@ def run(*command, **options):
         sys.exit(code)
 
 
+def pins():
+    """The versions that the environment variables ask for."""
+    found = [f"Django=={os.environ['DJANGO']}.*"] if "DJANGO" in os.environ else []
+    if os.environ.get("OLDEST"):
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        for extra in "drf", "ninja", "channels":
+            found += [each.replace(">=", "==") for each in project["optional-dependencies"][extra]]
+    return found
+
+
 def install_libraries(group):
-    django = [f"Django=={os.environ['DJANGO']}.*"] if "DJANGO" in os.environ else []
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(django).encode())
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(pins()).encode())
     stamp = VENV / f"installed-{group}"
     if stamp.exists() and stamp.read_text() == wanted.hexdigest():
         return
@@ -36,7 +47,7 @@ def install_libraries(group):
         run(sys.executable, "-m", "venv", str(VENV))
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     run(*pip, "pip>=25.1")
-    run(*pip, "--editable", ".[redis,drf]", "--group", group, *django)
+    run(*pip, "--editable", ".[redis,drf]", "--group", group, *pins())
     stamp.write_text(wanted.hexdigest())
 
 

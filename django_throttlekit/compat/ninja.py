@@ -5,6 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from django.http import HttpRequest
+from django.urls import ResolverMatch
+
 from django_throttlekit.compat.wrapping import wrap_on_class
 
 if TYPE_CHECKING:
@@ -38,8 +41,20 @@ def operations_of(view: Callable[..., object]) -> list["Operation"]:
     """The operations behind a URL's view, which keeps them in its closure."""
     if not is_view(view):
         return []
-    path_view = inspect.getclosurevars(inspect.unwrap(view)).nonlocals.get("self")
+    view = inspect.unwrap(view, stop=inspect.ismethod)
+    if inspect.ismethod(view):  # before ninja 1.5
+        path_view: object = view.__self__
+    else:
+        path_view = inspect.getclosurevars(view).nonlocals.get("self")
     return list(getattr(path_view, "operations", ()))
+
+
+def complete_mock(request: HttpRequest, view: Wrapper, arguments: dict[str, object]) -> None:
+    """Before 1.7, ninja's test client sends a mock that lacks these attributes of a request."""
+    if not hasattr(request, "resolver_match"):
+        request.resolver_match = ResolverMatch(view, (), arguments, route="")
+    if not hasattr(request, "path_info"):
+        vars(request).update(path_info="", encoding=None)
 
 
 def adopt(function: Callable[..., object], wrapper: Callable[..., object]) -> None:

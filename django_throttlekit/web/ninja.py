@@ -44,6 +44,7 @@ def _view(
     *args: object,
     **kwargs: object,
 ) -> HttpResponseBase:
+    compat.complete_mock(request, view, kwargs)
     call = partial(view, this, request, *args, **kwargs)
     with _leaving(request):
         return lifecycle.serve(runtime.current(), request, None, call)
@@ -57,6 +58,7 @@ async def _aview(
     *args: object,
     **kwargs: object,
 ) -> HttpResponseBase:
+    compat.complete_mock(request, view, kwargs)
     call = partial(view, this, request, *args, **kwargs)
     with _leaving(request):
         return await lifecycle.aserve(runtime.current(), request, None, call)

@@ -4,14 +4,14 @@ import asyncio
 import sys
 import uuid
 
+import ninja
 import pytest
 from django.contrib.auth.models import Group, User
 from django.http import HttpResponse
-from django.urls import path
-from ninja import NinjaAPI, Schema, Status
+from django.urls import path, resolve
+from ninja import NinjaAPI, Schema
 from ninja.decorators import decorate_view
 from ninja.security import HttpBearer
-from ninja.streaming import JSONL
 from ninja.testing import TestClient as NinjaClient
 from ninja.throttling import BaseThrottle
 from rest_framework.authtoken.models import Token
@@ -25,12 +25,19 @@ from django_throttlekit.stores.memory import MemoryStore
 from tests.support import left, statuses
 
 ADA, BEN = ({"Authorization": f"Bearer {name}"} for name in ("ada", "ben"))
+Status = getattr(ninja, "Status", lambda *pair: pair)  # before ninja 1.6, a tuple
 pytestmark = pytest.mark.django_db
 
 
 class Bearer(HttpBearer):
+    """It makes no query, since an older ninja calls it on the event loop."""
+
+    def __init__(self, users):
+        super().__init__()
+        self.users = {user.username: user for user in users}
+
     def authenticate(self, request, token):
-        return User.objects.filter(username=token).first()
+        return self.users.get(token)
 
 
 class Order(Schema):
@@ -49,8 +56,8 @@ def either_way(request):
 
 
 @pytest.fixture
-def api():
-    return NinjaAPI(auth=Bearer(), urls_namespace=uuid.uuid4().hex)
+def api(members):
+    return NinjaAPI(auth=Bearer(members), urls_namespace=uuid.uuid4().hex)
 
 
 @pytest.fixture(params=["sync", "async"])
@@ -135,7 +142,7 @@ def test_throttles_and_decorators_are_one_store_call_off_the_loop(
 
     monkeypatch.setattr(MemoryStore, "run", noting)
     assert (statuses(web, "/n/a", 1, headers=ADA), calls) == ([200], [3])
-    assert {"one", "two"} < {each.name for each in inventory.bindings_at(api.urls[0][-2].callback)}
+    assert {"one", "two"} < {each.name for each in inventory.bindings_at(resolve("/n/a").func)}
 
 
 def test_a_request_that_ninjas_own_throttle_refuses_spends_nothing(
@@ -179,19 +186,25 @@ def test_rate_limited_raised_in_an_operation_is_a_429(
     assert (denied.status_code, denied["Retry-After"]) == (402 if handled else 429, "3600")
 
 
-def test_a_stream_and_a_body_with_a_schema_can_be_decorated(api, serve, client):
-    @api.get("/stream", response=JSONL[Order])
+def test_a_stream_can_be_decorated(api, serve, client):
+    streaming = pytest.importorskip("ninja.streaming", reason="Ninja streams from 1.6 on.")
+
+    @api.get("/stream", response=streaming.JSONL[Order])
     @ratelimit("1/h")
     async def stream(request):
         yield {"title": "Emma"}
 
+    serve()
+    assert statuses(client, "/n/stream", 2, headers=ADA) == [200, 429]
+
+
+def test_a_body_with_a_schema_can_be_decorated(api, serve, client):
     @api.post("/order")
     @ratelimit("1/h", key="post:title")
     def order(request, body: Order):
         return body.title
 
     serve()
-    assert statuses(client, "/n/stream", 2, headers=ADA) == [200, 429]
     sent = {"data": {"title": "Emma"}, "content_type": "application/json", "headers": ADA}
     assert client.post("/n/order", **sent).json() == "Emma"
     assert statuses(client, "/n/order", 1, "post", **sent) == [429]
@@ -201,6 +214,25 @@ def test_it_works_under_ninjas_test_client(api):
     api.get("/a", throttle=PolicyThrottle(Policy("p", "1/h", key="user")))(lambda request: {})
     client = NinjaClient(api)
     assert [client.get("/a", headers=ADA).status_code for _ in range(2)] == [200, 429]
+
+
+@pytest.mark.parametrize("key", ["url:room", "post:room", "get:room", ["route", "header:Room"]])
+@pytest.mark.parametrize("way", ["throttle", "decorator"])
+def test_keys_are_read_under_ninjas_test_client(configure, api, key, way):
+    def enter(request, room: str):
+        return {}
+
+    configure(p={"rate": "1/h", "key": key})
+    if way == "throttle":
+        api.post("/{room}", throttle=PolicyThrottle("p"))(enter)
+    else:
+        api.post("/{room}")(ratelimit(policy="p")(enter))
+    client = NinjaClient(api)
+    answers = [
+        client.post(f"/{room}?room={room}", json={"room": room}, headers={**ADA, "ROOM": room})
+        for room in "aba"
+    ]
+    assert [answer.status_code for answer in answers] == [200, 200, 429]
 
 
 def test_the_throttle_can_be_called_by_hand(rf):
