@@ -22,7 +22,7 @@ from django_throttlekit.operations import inventory, quotas, totals
 from django_throttlekit.operations.export import local
 from django_throttlekit.runtime import summaries
 from django_throttlekit.runtime.database import moment
-from django_throttlekit.runtime.summaries import REFUSED, Count
+from django_throttlekit.runtime.summaries import REFUSED, Count, bound
 from django_throttlekit.stores.base import PROBE, Busy, StoreError
 
 
@@ -61,12 +61,12 @@ class Span(NamedTuple):
     list_url: str
 
     def rows(self) -> QuerySet[Denial]:
-        return Denial.objects.filter(minute__gte=moment(self.start), minute__lt=moment(self.end))
+        return Denial.objects.filter(minute__gte=bound(self.start), minute__lt=bound(self.end))
 
     def figure(self, requests: int, outcome: str, **narrower: str) -> Figure:
         if not (requests and self.list_url):
             return Figure(requests, "")
-        times = {"since": moment(self.start).isoformat(), "until": moment(self.end).isoformat()}
+        times = {"since": bound(self.start).isoformat(), "until": bound(self.end).isoformat()}
         return Figure(
             requests, f"{self.list_url}?{urlencode({**times, 'outcome': outcome, **narrower})}"
         )

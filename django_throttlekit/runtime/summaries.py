@@ -1,6 +1,9 @@
 """Adding up denials, at a cost that does not grow with their number.
 
 Where there are many, each half hour that is over is added up once and kept.
+
+With USE_TZ off, rows hold local times, which cannot tell the two passes of the hour that repeats
+when clocks go back. All the denials of that hour count as of its first pass.
 """
 
 import time
@@ -57,6 +60,13 @@ def between(start: int, end: int, *, by_minute: bool) -> Sums:
     return sums
 
 
+def bound(minute: int) -> datetime:
+    """Where a range of denials starts or ends. Unlike `moment`, this never runs backwards."""
+    while moment(minute).fold:
+        minute += MINUTE
+    return moment(minute)
+
+
 def catch_up(most: int | None = None) -> list[Any]:
     """Summarise the spans that are over. Gives the new summaries, even if they cannot be saved."""
     made: list[Any] = []
@@ -64,6 +74,8 @@ def catch_up(most: int | None = None) -> list[Any]:
         last_id = denials.aggregate(id=Max("pk"))["id"]
         begin = at = _valid_until(summaries, denials)
         over = (clock.now() - _GRACE) // SPAN * SPAN
+        while _repeats(over):  # the first pass gains denials until the second is over
+            over -= SPAN
         while len(made) != most and at < over and (at := _oldest(_during(denials, at, over))):
             at -= at % SPAN
             made.append(summaries.model(last_id=last_id, **_summary(denials, at)))
@@ -79,7 +91,7 @@ def catch_up(most: int | None = None) -> list[Any]:
 def forget(since: datetime) -> None:
     """Call this after deleting denials, unless they were the oldest."""
     with writing("DenialSummary") as summaries:
-        summaries.filter(start__gt=ms_of(since) - SPAN).delete()
+        summaries.filter(start__gt=_first_pass(since) - SPAN).delete()
 
 
 class Summariser:
@@ -107,9 +119,9 @@ def _valid_until(summaries: Any, denials: Any) -> int:
     if not (newest := summaries.order_by("start").last()):
         return 0
     end = int(newest.start) + SPAN
-    late = denials.filter(pk__gt=newest.last_id, minute__lt=moment(end))
+    late = denials.filter(pk__gt=newest.last_id, minute__lt=bound(end))
     # The minute before may have gained denials too, in a row that it had already.
-    minutes = [ms_of(at) - MINUTE for at in late.values_list("minute", flat=True).distinct()]
+    minutes = [_first_pass(at) - MINUTE for at in late.values_list("minute", flat=True).distinct()]
     return min(minutes, default=end) // SPAN * SPAN
 
 
@@ -125,7 +137,9 @@ def _summary(denials: Any, start: int) -> dict[str, object]:
 def _added_up(denials: Any, start: int, end: int) -> Sums:
     rows = _during(denials, start, end)
     sums = rows.values_list("minute", "policy", "outcome").annotate(Sum("count"))
-    counts = [Count(ms_of(at), policy, outcome, int(count)) for at, policy, outcome, count in sums]
+    counts = [
+        Count(_first_pass(at), policy, outcome, int(count)) for at, policy, outcome, count in sums
+    ]
     return Sums(counts, Counter(_top(rows)) if counts else Counter())
 
 
@@ -135,7 +149,7 @@ def _top(rows: Any) -> dict[str, int]:
 
 
 def _during(denials: Any, start: int, end: int) -> Any:
-    return denials.filter(minute__gte=moment(start), minute__lt=moment(end))
+    return denials.filter(minute__gte=bound(start), minute__lt=bound(end))
 
 
 def _many(rows: Any) -> bool:
@@ -145,4 +159,13 @@ def _many(rows: Any) -> bool:
 def _oldest(rows: Any) -> int:
     """The first minute of some denials, or 0 if there are none."""
     first = rows.order_by("minute").values_list("minute", flat=True).first()
-    return ms_of(first) if first else 0
+    return _first_pass(first) if first else 0
+
+
+def _first_pass(when: datetime) -> int:
+    return ms_of(when.replace(fold=0))
+
+
+def _repeats(ms: int) -> bool:
+    """Whether rows hold this time as they hold another."""
+    return _first_pass(moment(ms)) != ms_of(moment(ms).replace(fold=1))

@@ -1,5 +1,6 @@
 import html
 import re
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -32,6 +33,15 @@ def a_day(configure, mount, client, clock):
     assert client.get("/ok/", REMOTE_ADDR="192.0.2.9").status_code == 403
 
 
+def checked_links(admin_client, response):
+    """The dashboard's links to denials, each of which must open rows that add up to its figure."""
+    links = set(re.findall(r'href="([^"]*denial/\?[^"]*)">(\d+)</a>', response.text))
+    for url, figure in links:
+        rows = admin_client.get(html.unescape(url)).context["cl"].queryset
+        assert sum(row.count for row in rows) == int(figure), url
+    return links
+
+
 @pytest.mark.parametrize(("period", "denied"), [("hour", 4), ("day", 6), ("week", 7)])
 @pytest.mark.parametrize("few", [1, summaries.FEW])
 def test_every_figure_opens_the_rows_that_add_up_to_it(
@@ -41,11 +51,24 @@ def test_every_figure_opens_the_rows_that_add_up_to_it(
     response = admin_client.get(DASHBOARD, {"period": period})
     chart = response.context["chart"]
     assert [chart[kind].requests for kind in ("refused", "dry_run", "flagged")] == [denied, 1, 2]
-    links = set(re.findall(r'href="([^"]*denial/\?[^"]*)">(\d+)</a>', response.text))
-    assert len(links) >= 10
-    for url, figure in links:
-        rows = admin_client.get(html.unescape(url)).context["cl"].queryset
-        assert sum(row.count for row in rows) == int(figure), url
+    assert len(checked_links(admin_client, response)) >= 10
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Australia/Lord_Howe"])
+@pytest.mark.parametrize("few", [1, summaries.FEW])
+def test_no_denial_is_lost_or_doubled_when_local_clocks_go_back(
+    settings, admin_client, monkeypatch, clock, zone, few
+):
+    settings.USE_TZ, settings.TIME_ZONE = False, zone
+    monkeypatch.setattr(summaries, "FEW", few)
+    change = {"Europe/Berlin": "2026-10-25T01:00Z", "Australia/Lord_Howe": "2026-04-04T15:00Z"}
+    clock.set(datetime.fromisoformat(change[zone]) - timedelta(hours=2))
+    for denials in range(1, 13):
+        clock.advance(20 * 60)
+        limiter.hit(NONE, "a")
+        response = admin_client.get(DASHBOARD)
+        assert response.context["chart"]["refused"].requests == denials
+    assert checked_links(admin_client, response)
 
 
 def test_the_chart_is_drawn_the_same_in_any_language(a_day, settings, admin_client):
