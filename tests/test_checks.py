@@ -1,8 +1,12 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
+from django.db import connection
 from rest_framework.authtoken.views import obtain_auth_token
 
 from django_throttlekit import Policy, ratelimit
@@ -262,3 +266,33 @@ def test_the_middleware_refuses_to_load_without_the_app(production, monkeypatch)
     monkeypatch.setattr(apps, "is_installed", lambda name: False)
     with pytest.raises(ImproperlyConfigured, match="INSTALLED_APPS"):
         RateLimitMiddleware(ok)
+
+
+def test_a_database_that_cannot_ignore_conflicts_is_named_as_unsupported(monkeypatch):
+    monkeypatch.setattr(connection.features, "supports_ignore_conflicts", False)
+    [(code, text)] = found()
+    assert (code, "DATABASES['default']" in text, "unsupported" in text) == ("W009", True, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "expected"),
+    [
+        (None, {}, []),
+        ("DELETE", {}, []),
+        ("WAL", {}, ["W010"]),
+        ("WAL", {"transaction_mode": "DEFERRED"}, ["W010"]),
+        ("WAL", {"transaction_mode": "immediate"}, []),
+        (None, {"init_command": "PRAGMA synchronous=1; pragma journal_mode = 'wal'"}, ["W010"]),
+    ],
+)
+def test_sqlite_in_wal_mode_needs_a_transaction_mode(
+    monkeypatch, tmp_path, file, options, expected
+):
+    name = tmp_path / "db"
+    if file:
+        with closing(sqlite3.connect(name)) as database:
+            database.execute(f"PRAGMA journal_mode = {file}")
+    monkeypatch.setitem(connection.settings_dict, "NAME", name)
+    monkeypatch.setitem(connection.settings_dict, "OPTIONS", options)
+    assert [code for code, _ in found()] == expected
+    assert list(tmp_path.iterdir()) == ([name] if file else [])

@@ -66,6 +66,7 @@ def _project(config: conf.Config) -> list[ConfigError]:
         *logins.problems(config.policies, middleware_position(MIDDLEWARE) is not None),
         *leftovers.problems(),
         *deployment.tenant_apps(),
+        *deployment.databases(),
     ]
 
 

@@ -1,12 +1,19 @@
-"""How the project is deployed: its tenants, its proxies and its hosts."""
+"""How the project is deployed: its tenants, its database, its proxies and its hosts."""
 
+import os
+import re
+import sqlite3
 from collections.abc import Iterator
+from contextlib import closing, suppress
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_throttlekit import conf
 from django_throttlekit.errors import ConfigError
+from django_throttlekit.runtime.database import locks_at_begin, model
 from django_throttlekit.stores.selection import choose
 
 
@@ -18,6 +25,38 @@ def tenant_apps() -> Iterator[ConfigError]:
                 "them would be ignored. List the app in SHARED_APPS alone."
             )
             yield ConfigError("E015", f"TENANT_APPS[{index}]", entry, reason)
+
+
+def databases() -> Iterator[ConfigError]:
+    """What is wrong with a database that workers write our tables to."""
+    for alias in sorted({router.db_for_write(model(name)) for name in ("Denial", "QuotaUsage")}):
+        connection, where = connections[alias], f"DATABASES[{alias!r}]"
+        if not connection.features.supports_ignore_conflicts:
+            reason = (
+                "This database is unsupported: it cannot insert with ignore_conflicts, so no "
+                "denial or quota use is ever saved. Route the app django_throttlekit to "
+                "PostgreSQL, MariaDB, MySQL or SQLite."
+            )
+            engine = connection.settings_dict["ENGINE"]
+            yield ConfigError("W009", f"{where}['ENGINE']", engine, reason)
+        if connection.vendor == "sqlite" and not locks_at_begin(connection) and _is_wal(connection):
+            reason = (
+                "In WAL mode, our background writes can make a transaction that reads and then "
+                'writes fail with "database is locked". Set it to "IMMEDIATE".'
+            )
+            mode = connection.settings_dict["OPTIONS"].get("transaction_mode")
+            yield ConfigError("W010", f"{where}['OPTIONS']['transaction_mode']", mode, reason)
+
+
+def _is_wal(connection: BaseDatabaseWrapper) -> bool:
+    """The mode stays with the file, so settings need not show it."""
+    name, options = connection.settings_dict["NAME"], connection.settings_dict["OPTIONS"]
+    if re.search(r"journal_mode\W+wal", options.get("init_command", ""), re.IGNORECASE):
+        return True
+    if os.path.isfile(name):  # connecting would make it
+        with suppress(sqlite3.Error), closing(sqlite3.connect(name, timeout=0.1)) as file:
+            return bool(file.execute("PRAGMA journal_mode").fetchone()[0] == "wal")
+    return False
 
 
 def questions(config: conf.Config) -> Iterator[ConfigError]:

@@ -105,7 +105,12 @@ def _begin_alone(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
     A writer that waits in SQLite's way holds a lock meanwhile, and a view that has read and then
     writes fails on that lock at once.
     """
+    patience = _turn_patience.get()
+    lulls_come = connection.settings_dict["CONN_MAX_AGE"] == 0
+    wants_lull = lulls_come and not locks_at_begin(connection)
     stack.enter_context(reconfigured(connection, {}, timeout=0, transaction_mode="EXCLUSIVE"))
+    if patience and wants_lull and _begin_in_wal_lull(connection, stack, patience):
+        return
     try:
         for _ in attempts(longest_pause=0.1):
             try:
@@ -119,6 +124,42 @@ def _begin_alone(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
                     raise
     except Busy:
         raise OperationalError("database is locked") from None
+
+
+def _begin_in_wal_lull(
+    connection: BaseDatabaseWrapper, stack: ExitStack, patience: Callable[[], float]
+) -> bool:
+    """Lock a file in WAL mode at a moment when no other connection is open. False if none comes.
+
+    In that mode no lock shows an open transaction, and any commit makes its later write fail.
+    An open connection does show. One may stay open for good, so the wait has an end.
+    """
+    with suppress(Busy):
+        for waited in attempts(longest_pause=0.02):
+            if waited > patience():
+                break
+            try:
+                with connection.cursor() as cursor:
+                    cursor.execute("PRAGMA busy_timeout = 0")
+                    if cursor.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+                        break
+                    # The lock lasts until the connection closes. It is taken on this cursor, since
+                    # `atomic` leaves its own open if it fails, and that would put off the closing.
+                    for statement in "PRAGMA locking_mode = EXCLUSIVE", "BEGIN EXCLUSIVE", "COMMIT":
+                        cursor.execute(statement)
+                stack.enter_context(transaction.atomic(connection.alias))
+                return True
+            except OperationalError as error:
+                if "locked" not in str(error):
+                    raise
+                connection.close()  # in this locking mode, a failed try keeps the locks that it got
+    return False
+
+
+def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:
+    """Whether the project's SQLite transactions wait for the write lock before they read."""
+    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+    return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
 
 
 def moment(ms: int) -> datetime:

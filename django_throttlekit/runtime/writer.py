@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from django.db import NotSupportedError
+
 from django_throttlekit.compat.servers import pauses_between_requests
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.runtime import shutdown
@@ -118,6 +120,9 @@ class BackgroundWriter(Writer):
 def _attempt(job: Callable[[], None], name: str) -> bool:
     try:
         job()
+    except NotSupportedError as error:
+        log_seldom(name, "%s cannot be written to this database (%r).", name, error, every=600)
+        return False
     except UNUSABLE as error:
         log_seldom(name, "%s cannot be written yet (%r).", name, error, every=600)
         return False

@@ -167,6 +167,14 @@ def test_denials_outlast_a_long_transaction(monkeypatch, clock):
     assert rows("count") == [(1,)]
 
 
+def test_the_log_promises_nothing_of_an_unsupported_database(monkeypatch, clock, caplog):
+    monkeypatch.setattr(connection.features, "supports_ignore_conflicts", False)
+    buffer = audit.Audit(30)
+    buffer.record("p", "s", "denied", clock.ms, dict)
+    BackgroundWriter([buffer], in_use=lambda: False).write()
+    assert "Denials cannot be written to this database" in caplog.text
+
+
 def test_it_works_without_time_zones(settings, clock):
     settings.USE_TZ = False
     for _ in range(2):
