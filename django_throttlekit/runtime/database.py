@@ -108,14 +108,15 @@ def _begin_alone(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
     patience = _turn_patience.get()
     lulls_come = connection.settings_dict["CONN_MAX_AGE"] == 0
     wants_lull = lulls_come and not locks_at_begin(connection)
-    stack.enter_context(reconfigured(connection, {}, timeout=0, transaction_mode="EXCLUSIVE"))
+    # Only an `init_command` may wait for a lock: if that fails, Django leaves the file open.
+    stack.enter_context(reconfigured(connection, {}, timeout=1, transaction_mode="EXCLUSIVE"))
     if patience and wants_lull and _begin_in_wal_lull(connection, stack, patience):
         return
     try:
         for _ in attempts(longest_pause=0.1):
             try:
                 if connection.connection is None:
-                    with connection.cursor() as cursor:  # an `init_command` may have set it
+                    with connection.cursor() as cursor:
                         cursor.execute("PRAGMA busy_timeout = 0")
                 stack.enter_context(transaction.atomic(connection.alias))
                 return
