@@ -142,8 +142,8 @@ async def _refuse_handshake(
         await send({"type": "websocket.close"})  # the server makes a 403 of it
         return
     response = cast(HttpResponse, await sync_to_async(responses.refuse)(request, refusal, None))
-    responses.mark(response, refusal)
-    start = {"status": response.status_code, "headers": _raw({**response.headers, **ours})}
+    headers.add_refusal(response, refusal, ours)
+    start = {"status": response.status_code, "headers": _raw(response.headers)}
     await send({"type": "websocket.http.response.start", **start})
     await send({"type": "websocket.http.response.body", "body": response.content})
 

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import AsyncIterator, Callable
 from functools import partial, wraps
-from types import EllipsisType
+from types import EllipsisType, MethodType
 from typing import Any, TypeVar, Unpack, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -37,6 +37,8 @@ View = TypeVar("View", bound=Callable[..., object])
 
 # What a decorator may change in a named policy. Any other option would give a counter two limits.
 _MAY_CHANGE = ("cost", "key", "method")
+# What is applied to a view, whether the view is async, and the way to defer policies to it.
+_Terms = tuple[tuple[Binding, ...], bool, lifecycle.Handover | None]
 
 
 class ratelimit(Binder):
@@ -60,6 +62,7 @@ class ratelimit(Binder):
         given = with_rate(... if isinstance(rate, Policy) else rate, options)
         policy = rate if isinstance(rate, Policy) else policy
         super().__init__(given, policy, group, bool(block))
+        self._terms: dict[object, _Terms] = {}
         if isinstance(rate, str) and re.fullmatch(r"[^\W\d][\w-]*", rate):
             reason = f"That is not a rate. To apply a named policy, write policy={rate!r}."
             raise ConfigError("E004", "@ratelimit['rate']", rate, reason)
@@ -77,22 +80,17 @@ class ratelimit(Binder):
             raise bare_use_error(self)
         if isinstance(view, type):
             return cast(View, method_decorator(self, "dispatch")(view))
-        if is_trial(view):
-            return view
-        is_async, handover = iscoroutinefunction(view), handover_to(view)
         stack, claim = stack_of(view), None
         depth = stack.depth if stack else 0
-        bound = inspect.unwrap(view, stop=lambda inner: isinstance(inner, partial))
-        if isinstance(bound, partial) and inspect.ismethod(bound.func):  # by method_decorator
-            cls, method = type(bound.func.__self__), bound.func.__func__
-            bindings = self.on_method(cls, method, depth)[: None if view is bound else 1]
-            if method.__name__ == "dispatch":
-                is_async = is_async or getattr(cls, "view_is_async", False)
-                handover = handover_to(cls)
+        if bound := _bound_method(view):
+            bindings, is_async, handover = self._on_bound(view, bound, depth)
+        elif is_trial(view):
+            return view
         else:
             path = dotted_path(view)
             binding, claim = self.bind(path, (path, depth) if serving_request() else None)
-            bindings = (binding,)
+            bindings, is_async, handover = (binding,), iscoroutinefunction(view), handover_to(view)
+
         called: Callable[..., object] = view
         if stack and outermost_stack(view):
             called, bindings = stack.view, bindings + stack.bindings
@@ -100,10 +98,37 @@ class ratelimit(Binder):
         wrapper: Callable[..., object] = wraps(view)(
             (_awrap if is_async else _wrap)(called, bindings, handover)
         )
-        if "ninja" in sys.modules and inspect.isfunction(view):
+        if not bound and "ninja" in sys.modules and inspect.isfunction(view):
             wrapper = _for_ninja(view, wrapper)
         setattr(wrapper, STACK, Stack(weakref.ref(wrapper), called, bindings, depth + 1, claim))
         return cast(View, wrapper)
+
+    def _on_bound(
+        self, view: Callable[..., object], bound: "partial[object]", depth: int
+    ) -> _Terms:
+        """`method_decorator` decorates anew for each request, so this is worked out once."""
+        method = cast(MethodType, bound.func)
+        cls, function = type(method.__self__), method.__func__
+        place = cls, function, depth, view is bound
+        if (terms := self._terms.get(place)) is None:
+            bindings = self.on_method(cls, function, depth)[: None if view is bound else 1]
+            is_dispatch = function.__name__ == "dispatch"
+            is_async = iscoroutinefunction(view) or (
+                is_dispatch and getattr(cls, "view_is_async", False)
+            )
+            terms = self._terms[place] = (
+                bindings,
+                is_async,
+                handover_to(cls if is_dispatch else view),
+            )
+        return terms
+
+
+def _bound_method(view: object) -> "partial[object] | None":
+    """The method that `method_decorator` has bound to its view, if that is what is decorated."""
+    while not isinstance(view, partial) and hasattr(view, "__wrapped__"):
+        view = view.__wrapped__
+    return view if isinstance(view, partial) and isinstance(view.func, MethodType) else None
 
 
 def bare_use_error(decorator: ratelimit) -> ConfigError:

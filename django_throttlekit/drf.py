@@ -31,6 +31,7 @@ __all__ = [
 ]
 
 
+_Subjects = dict[Binding, list[str]]
 _DECIDED = "_throttlekit_decided"  # on a view: the throttle classes that another has decided for
 
 
@@ -43,7 +44,8 @@ class Throttle(throttling.BaseThrottle):
         """What this throttle applies to a view, as far as can be told with no request."""
         raise NotImplementedError
 
-    def bindings(self, request: Request, view: "APIView") -> Sequence[Binding]:
+    def bindings(self, request: Request, view: "APIView", given: _Subjects) -> Sequence[Binding]:
+        """What applies to a request. A throttle that finds its own subject adds it to `given`."""
         return self.declared(view)
 
     def allow_request(self, request: Request, view: "APIView") -> bool:
@@ -55,10 +57,11 @@ class Throttle(throttling.BaseThrottle):
             others = [t for t in view.get_throttles() if _is_stock(t) and type(t) not in decided]
             setattr(view, _DECIDED, (*decided, *map(type, others)))
             together = others if type(self) in map(type, others) else [self, *others]
-        bindings = [each for throttle in together for each in throttle.bindings(request, view)]
+        given: _Subjects = {}
+        bindings = [each for one in together for each in one.bindings(request, view, given)]
         # DRF's NUM_PROXIES says who the client is to the classes that stand in for DRF's own.
-        own = api_settings.NUM_PROXIES is not None and any(each.subject for each in bindings)
-        refusal = restframework.apply(request, view, bindings, _client(request) if own else None)
+        client = _client(request) if given and api_settings.NUM_PROXIES is not None else None
+        refusal = restframework.apply(request, view, bindings, client, given)
         if refusal:
             self._wait = retry_after(refusal.decision.retry_after)
         return refusal is None or self.throttle_failure()
@@ -137,7 +140,7 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
             Binding(_policy(self.scope or f"{type(self).__module__}.{type(self).__name__}", rate)),
         )
 
-    def bindings(self, request: Request, view: "APIView") -> Sequence[Binding]:
+    def bindings(self, request: Request, view: "APIView", given: _Subjects) -> Sequence[Binding]:
         bindings = self.declared(view)
         key = self.get_cache_key(request, view) if bindings else None
         if key is None:
@@ -152,7 +155,8 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
             subject = subjects.of_user(user)
         else:
             subject = subjects.opaque(str(key))
-        return (bindings[0]._replace(subject=subject or client.subject),)
+        given.setdefault(bindings[0], []).append(subject or client.subject)
+        return bindings
 
     def _key(self, ident: object) -> str:
         return self.cache_format % {"scope": self.scope, "ident": ident}

@@ -104,7 +104,8 @@ def reserve(
     while True:
         live = runtime.ready()
         caller, binding = prepare(live, policy, subject, cost, tier, settles=True)
-        outcome = decide(live, caller, (binding._replace(patient=patience.remains),))
+        caller.waiting = patience.remains
+        outcome = decide(live, caller, (binding,))
         if not outcome.refusal:
             return _reservation(live, caller, binding, outcome)
         if not patience.remains:
@@ -125,7 +126,8 @@ def areserve(
         while True:
             live = await runtime.aready()
             caller, binding = prepare(live, policy, subject, cost, tier, settles=True)
-            outcome = await adecide(live, caller, (binding._replace(patient=patience.remains),))
+            caller.waiting = patience.remains
+            outcome = await adecide(live, caller, (binding,))
             if not outcome.refusal:
                 return _reservation(live, caller, binding, outcome)
             if not patience.remains:

@@ -112,15 +112,9 @@ def _work(live: Runtime, request: HttpRequest) -> _Work | None:
     if not live.config.enabled:
         return None
     bindings = urls.bindings_at(snapshot.router, request.path_info, known.get("urlconf"))
-    overrides = snapshot.overrides
-    needs_user = bool(overrides and overrides.blocks_users)
-    if not (bindings or needs_user or (overrides and overrides.blocks_everywhere)):
+    if not (compiled := snapshot.compiled(bindings)).has_work:
         return None
-    for binding in bindings:
-        policy = snapshot.policy(binding.policy)
-        needs_user = needs_user or bool(policy and policy.needs_thread)
-        needs_user = needs_user or bool(overrides and binding.name in overrides.policies_with_users)
-    match = urls.resolved(request) if needs_user else None
+    match = urls.resolved(request) if compiled.reads_request else None
     return _Work(bindings, handover_to(match.func) if match else None)
 
 

@@ -15,7 +15,7 @@ from django_throttlekit.errors import ConfigError, gettext, unknown
 from django_throttlekit.operations import inventory
 from django_throttlekit.operations.reach import MIDDLEWARE
 from django_throttlekit.policies import sharing
-from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.binding import Binding, Changes
 from django_throttlekit.policies.globs import Globs
 from django_throttlekit.policies.options import hooks_in, read_options
 from django_throttlekit.policies.policy import Policy
@@ -156,7 +156,7 @@ def _named(config: conf.Config, bindings: list[tuple[Route, Binding]]) -> Iterat
                 "Unless the admin has it, it limits nothing. Add it to THROTTLEKIT['POLICIES']."
             )
             yield ConfigError("W001", f"The policy of {route.name}", binding.policy, reason)
-        changes, where = binding.changes or {}, f"@ratelimit on {route.name}"
+        changes, where = binding.changes or Changes(), f"@ratelimit on {route.name}"
         for hook in hooks_in(tuple(read_options(changes, where).values())):
             hook.check()
         if changes.keys() == {"cost"} and Binding(binding.policy) in router.at(

@@ -4,13 +4,13 @@ import io
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest
-from django.http.response import HttpResponseBase
+from django.http.response import HttpResponseBase, ResponseHeaders
 from django.utils.functional import LazyObject
 
 
@@ -59,3 +59,22 @@ def on_close(response: HttpResponseBase, job: Callable[[], None]) -> None:
     The public way is to wrap its content, which would keep a file from being sent by the kernel.
     """
     response._resource_closers.append(job)  # type: ignore[attr-defined]
+
+
+class ExtendedHeaders(ResponseHeaders):
+    """A response's headers and some more, which must be ASCII with no line break.
+
+    Django's setter checks and converts each value, which for five headers is a tenth of our time.
+    """
+
+    def __init__(self, headers: Mapping[str, str], more: Mapping[str, str]) -> None:
+        checked = headers if isinstance(headers, ResponseHeaders) else ResponseHeaders(headers)
+        self._store = store = vars(checked)["_store"].copy()
+        for name, value in more.items():
+            store[name.lower()] = name, value
+
+
+def has_any_header(response: HttpResponseBase, lower_case_names: frozenset[str]) -> bool:
+    """Django finds that a header is missing by raising KeyError, which is slow."""
+    stored = getattr(response.headers, "_store", None)
+    return not lower_case_names.isdisjoint(stored or map(str.lower, response.headers))

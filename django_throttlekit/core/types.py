@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from django_throttlekit.core.calendar import Ends
+from django_throttlekit.core.records import Record
 
 NEVER = 2**53  # later than any time, and still exact in Lua
 CEILING = 2**52  # an overdraft stops growing here, so that sums stay exact too
@@ -92,7 +93,11 @@ class Balance(NamedTuple):
     returned: int = 0  # what was taken off `used` after it had gone on the bill
 
 
-class Charge(NamedTuple):
+_NO_ENDS, _NOTHING_USED = Ends(), Balance()
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Charge(Record):
     """One counter's part in a store call."""
 
     subject: str
@@ -100,12 +105,12 @@ class Charge(NamedTuple):
     cost: int = 1
     group: int = 0  # a policy's charges share a group, and are all made or none
     soft: bool = False  # when over, this holds back only its own group
-    ends: Ends = Ends()  # for a quota: the periods around now
+    ends: Ends = _NO_ENDS  # for a quota: the periods around now
     receipt: int = 0  # for SETTLE: the reading's
     final: int = 0  # for SETTLE: the true cost
     # For a quota: what the ledger knows of the period from `ends.start`. With None, a store that
     # does not hold the quota answers `unknown`.
-    balance: Balance | None = Balance()
+    balance: Balance | None = _NOTHING_USED
 
     @property
     def key(self) -> str:
@@ -113,7 +118,8 @@ class Charge(NamedTuple):
         return f"{{{self.subject}}}{self.limit.counter}"
 
 
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class Reading(Record):
     """One counter after a store call."""
 
     over: int  # 1 if this counter refused the charge

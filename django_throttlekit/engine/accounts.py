@@ -101,7 +101,7 @@ def forget(runtime: Runtime, charges: list[Charge]) -> bool:
     return runtime.ledger.reset([each for each in charges if each.limit.is_quota]) and done
 
 
-def _applied(runtime: Runtime, caller: Caller, binding: Binding) -> tuple[Applied, ...]:
+def _applied(runtime: Runtime, caller: Caller, binding: Binding) -> list[Applied]:
     applied = plan(runtime.config, runtime.loader.snapshot, caller, [binding]).applied
     if any(one.failed for one in applied):
         raise PlanFailed(f"The callable that gives the rates of {binding.name!r} failed.")

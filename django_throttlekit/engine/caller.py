@@ -1,11 +1,14 @@
 """What the engine may ask about who is calling. Each entry point has an adapter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+from django_throttlekit.core.records import Record
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import NOBODY, Addressing, Client
+from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.hooks import Hook, HookFailed
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
@@ -13,7 +16,8 @@ from django_throttlekit.policies.policy import Policy
 T = TypeVar("T")
 
 
-class Identity(NamedTuple):
+@dataclass(slots=True)
+class Identity(Record):
     """Who a caller is, by one policy's key."""
 
     subject: str
@@ -27,6 +31,11 @@ class Caller:
     client: Client = NOBODY
     settles = False  # whether the entry point sees the work end, and so can hold slots
     early = False  # whether its view has yet to authenticate
+    waiting = False  # it will try again, so a refusal is not audited and starts no penalty
+    # What the entry point knows already, in place of a policy's own way to find it:
+    cost: int | None = None
+    tier: str | None = None
+    subjects: Mapping[Binding, Sequence[str]] = {}  # a binding is applied once for each
 
     def __init__(self, addressing: Addressing) -> None:
         self.addressing = addressing
@@ -69,6 +78,8 @@ class Caller:
         return False
 
     def identify(self, policy: Policy) -> Identity:
+        if policy.by_address:
+            return Identity(self.client.subject, (self.client.address,))
         found = [self._part(key, policy) for key in policy.keys]
         subject = subjects.join(part or self.client.subject for _, part in found)
         return Identity(subject, [value for value, _ in found], not all(p for _, p in found))

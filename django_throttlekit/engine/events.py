@@ -15,7 +15,7 @@ from django_throttlekit.signals import request_denied
 
 def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
     """Count the outcome in memory. True if `tell`, which may block, has work too."""
-    if outcome.refusal and any(one.binding.patient for one in outcome.planned.applied):
+    if outcome.refusal and caller.waiting:
         return False  # it will try again, and a wait that ends in a permit is no denial
     _count(runtime, caller, outcome)
     if runtime.metrics.on:
@@ -52,7 +52,10 @@ def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
     applied, refusal = outcome.planned.applied, outcome.refusal
     refuser = refusal.decision.policy if refusal else None
     if refusal and refusal.applied:
-        applied += (refusal.applied,)  # a block can refuse before its policy has been applied
+        applied = [
+            *applied,
+            refusal.applied,
+        ]  # a block can refuse before its policy has been applied
     earlier = len(outcome.applied) - len(outcome.planned.applied)
     seen = [one.policy.name for one in outcome.applied[:earlier]] if earlier else []
     for one in applied:

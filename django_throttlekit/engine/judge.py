@@ -24,47 +24,52 @@ SLOT_WAIT = 1000  # nobody knows when a request in flight will end
 
 
 def judge(planned: Planned, result: Result, earlier: Outcome = NO_OUTCOME) -> Outcome:
-    applied = earlier.applied + planned.applied
-    statuses, over = earlier.statuses, []
-    for charge, reading in zip(result.charges, result.readings, strict=True):
-        statuses += (status := LimitStatus(charge, reading, result.now),)
+    applied, statuses, over = [*earlier.applied, *planned.applied], [*earlier.statuses], []
+    for index, reading in enumerate(result.readings):
+        statuses.append(status := LimitStatus(result.charges[index], reading, result.now))
         if reading.over:
             over.append(status)
+    # With one entry point, and only rates, each status is already as people see it.
+    seen = shown(statuses) if earlier.statuses or not _only_rates(statuses) else statuses
 
-    violations, flagged = planned.violations, earlier.flagged
+    violations, flagged, refusal = planned.violations, earlier.flagged, None
     if result.unavailable:
         decision = Decision(False, retry_after=1, policy=result.unavailable.limit.policy)
         violations += (Violation("unavailable", result.unavailable.subject, decision),)
-    if enforced := [status for status in over if not status.charge.soft]:
-        violations += (_violation("denied", enforced, applied, statuses, earlier),)
-    elif over:
-        violations += _let_through(over, applied, statuses)
-
-    if refusals := [violation for violation in violations if violation.refuses]:
-        refusal = max(refusals, key=_weight) if len(refusals) > 1 else refusals[0]
+    if over:
+        violations += _over_limits(over, applied, seen, earlier)
+    for violation in violations:
+        if violation.refuses and (not refusal or _weight(violation) > _weight(refusal)):
+            refusal = violation
+    passed = earlier.uncounted
+    if refusal:
         decision, violations = refusal.decision, (refusal,)
     else:
-        refusal = None
-        flagged = next((v.decision for v in violations if v.kind == "flagged"), flagged)
-        decision = allowing(shown(statuses), applied) if flagged is None else flagged
-    passed = earlier.uncounted
-    if len(result.charges) < len(planned.charges) and not refusal:
-        passed += uncounted(planned, result)
+        if violations:
+            flagged = next((v.decision for v in violations if v.kind == "flagged"), flagged)
+        if len(result.charges) < len(planned.charges):
+            passed += uncounted(planned, result)
+        decision = allowing(seen, applied) if flagged is None else flagged
     return Outcome(
-        decision, applied, statuses, flagged, passed, refusal, violations, planned, result
+        decision, applied, statuses, seen, flagged, passed, refusal, violations, planned, result
     )
+
+
+def _only_rates(statuses: Sequence[LimitStatus]) -> bool:
+    for status in statuses:  # noqa: SIM110 (a generator would triple the time)
+        if not status.charge.limit.is_rate:
+            return False
+    return True
 
 
 def shown(statuses: Sequence[LimitStatus]) -> Sequence[LimitStatus]:
     """Statuses as people see them: one for each rate, with its penalty, and one for slots."""
-    if len(statuses) == 1 and statuses[0].charge.limit.is_rate:
-        return statuses
     found: dict[tuple[str, str], LimitStatus] = {}  # of a counter charged twice, the later stands
     for status in statuses:
-        charge, reading, now = status
+        charge, reading = status.charge, status.reading
         counter = charge.subject, charge.limit.counter
         if charge.limit.slots:
-            soon = now + SLOT_WAIT
+            soon = status.now + SLOT_WAIT
             guess = reading._replace(
                 retry_at=min(reading.retry_at, soon), reset=soon, refill_at=soon
             )
@@ -104,8 +109,7 @@ def allowing(statuses: Sequence[LimitStatus], applied: Sequence[Applied]) -> Dec
     """Reports the enforced limit with the least remaining, and slots only if there is no rate."""
     tightest, least = None, 2 * NEVER
     for status in statuses:
-        charge, reading, _ = status
-        remaining = reading.remaining + NEVER if charge.limit.slots else reading.remaining
+        remaining = status.reading.remaining + (NEVER if status.charge.limit.slots else 0)
         if remaining < least and not is_dry_run(status, applied):
             tightest, least = status, remaining
     return _decision(tightest, 0) if tightest else UNLIMITED
@@ -124,15 +128,20 @@ def owner(status: LimitStatus, applied: Sequence[Applied]) -> Applied:
     raise LookupError(charge.key)
 
 
-def _let_through(
-    over: list[LimitStatus], applied: Sequence[Applied], statuses: Sequence[LimitStatus]
+def _over_limits(
+    over: list[LimitStatus],
+    applied: Sequence[Applied],
+    seen: Sequence[LimitStatus],
+    earlier: Outcome,
 ) -> tuple[Violation, ...]:
-    """A violation for each policy that is over, but is a dry run or does not block."""
+    """One denial or, if no limit that is over is enforced, a violation for each policy."""
+    if enforced := [status for status in over if not status.charge.soft]:
+        return (_violation("denied", enforced, applied, seen, earlier),)
     groups: dict[int, list[LimitStatus]] = {}
     for status in over:
         groups.setdefault(status.charge.group, []).append(status)
     return tuple(
-        _violation("dry_run" if is_dry_run(own[0], applied) else "flagged", own, applied, statuses)
+        _violation("dry_run" if is_dry_run(own[0], applied) else "flagged", own, applied, seen)
         for own in groups.values()
     )
 
@@ -141,25 +150,20 @@ def _violation(
     kind: Kind,
     over: list[LimitStatus],
     applied: Sequence[Applied],
-    statuses: Sequence[LimitStatus],
+    seen: Sequence[LimitStatus],
     earlier: Outcome = NO_OUTCOME,
 ) -> Violation:
     """Reports the longest wait. A retry must also pass what this request used up on its way."""
-    policies = {(raw.charge.subject, raw.charge.limit.policy) for raw in over}
-    seen = [
-        status
-        for status in shown(statuses)
-        if status.reading.over and (status.charge.subject, status.charge.limit.policy) in policies
-    ]
     if len(seen) > 1:
+        seen = [s for s in seen if s.reading.over and any(_alike(s, raw) for raw in over)]
         seen.sort(key=lambda status: -status.wait)
-    wait = seen[0].wait
+    worst = seen[0]
+    wait = worst.wait
     for status in earlier.statuses:
         if _stays_spent(status, earlier.applied):
             wait = max(wait, status.wait)
-    worst = seen[0]
     decision = _decision(worst, wait)
-    return Violation(kind, worst.charge.subject, decision, owner(worst, applied), over=tuple(seen))
+    return Violation(kind, worst.charge.subject, decision, owner(worst, applied), None, tuple(seen))
 
 
 def _stays_spent(status: LimitStatus, applied: Sequence[Applied]) -> bool:
@@ -176,11 +180,6 @@ def _weight(refusal: Violation) -> tuple[bool, float]:
 
 
 def _decision(status: LimitStatus, wait: int) -> Decision:
-    return Decision(
-        allowed=not wait,
-        limit=status.capacity,
-        remaining=status.reading.remaining,
-        reset_at=status.reading.reset / 1000,
-        retry_after=None if wait >= NEVER else wait / 1000,
-        policy=status.charge.limit.policy,
-    )
+    reading, policy = status.reading, status.charge.limit.policy
+    reset_at, retry_after = reading.reset / 1000, None if wait >= NEVER else wait / 1000
+    return Decision(not wait, status.capacity, reading.remaining, reset_at, retry_after, policy)

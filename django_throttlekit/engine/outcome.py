@@ -1,9 +1,12 @@
 """The values that pass from one stage to the next."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import date
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from django_throttlekit.core.decision import UNLIMITED, Decision
+from django_throttlekit.core.records import Record
 from django_throttlekit.core.types import NEVER, Charge, Reading
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.limits import Limits
@@ -14,7 +17,8 @@ from django_throttlekit.stores.failover import Result
 Kind = Literal["denied", "blocked", "unavailable", "dry_run", "flagged"]  # as the audit has them
 
 
-class Applied(NamedTuple):
+@dataclass(slots=True)
+class Applied(Record):
     """A policy, worked out for one caller."""
 
     binding: Binding
@@ -33,7 +37,8 @@ class Applied(NamedTuple):
         return self.policy.dry_run or not self.binding.block
 
 
-class LimitStatus(NamedTuple):
+@dataclass(slots=True)
+class LimitStatus(Record):
     """A counter's part in a store call, and the store's answer."""
 
     charge: Charge
@@ -52,7 +57,8 @@ class LimitStatus(NamedTuple):
         return self.charge.limit.capacity + (balance.granted if balance else 0)
 
 
-class Violation(NamedTuple):
+@dataclass(slots=True)
+class Violation(Record):
     """Why a request is refused or, under a dry run or `block=False`, would be."""
 
     kind: Kind
@@ -67,10 +73,11 @@ class Violation(NamedTuple):
         return self.kind not in ("dry_run", "flagged")
 
 
-class Planned(NamedTuple):
+@dataclass(slots=True)
+class Planned(Record):
     """What one entry point is going to ask of the store."""
 
-    applied: tuple[Applied, ...]
+    applied: list[Applied]
     charges: list[Charge]
     violations: tuple[Violation, ...] = ()  # those that need no store to tell, such as blocks
     deferred: tuple[Binding, ...] = ()  # those that must wait until the view has authenticated
@@ -86,21 +93,24 @@ def uncounted(planned: Planned, result: Result) -> tuple[Charge, ...]:
     return tuple(c for c in planned.charges if c.limit.is_quota and c.key not in counted)
 
 
-class Outcome(NamedTuple):
-    """How one entry point decided. The first five fields cover its request's earlier ones too."""
+@dataclass(slots=True)
+class Outcome(Record):
+    """How one entry point decided. The first six fields cover its request's earlier ones too."""
 
-    decision: Decision = UNLIMITED
-    applied: tuple[Applied, ...] = ()
-    statuses: tuple[LimitStatus, ...] = ()  # as the store gave them
-    flagged: Decision | None = None  # a denial that `block=False` let through
-    uncounted: tuple[Charge, ...] = ()
-    refusal: Violation | None = None
-    violations: tuple[Violation, ...] = ()  # the refusal or, with none, those that let it pass
-    planned: Planned = Planned((), [])
-    result: Result = Result(0)
+    decision: Decision
+    applied: Sequence[Applied]
+    statuses: Sequence[LimitStatus]  # as the store gave them
+    shown: Sequence[LimitStatus]  # as people see them
+    flagged: Decision | None  # a denial that `block=False` let through
+    uncounted: tuple[Charge, ...]
+    refusal: Violation | None
+    violations: tuple[Violation, ...]  # the refusal or, with none, those that let it pass
+    planned: Planned
+    result: Result
 
 
-NO_OUTCOME = Outcome()
+NOTHING_PLANNED, NOT_ASKED = Planned([], []), Result(0)
+NO_OUTCOME = Outcome(UNLIMITED, (), (), (), None, (), None, (), NOTHING_PLANNED, NOT_ASKED)
 
 
 class RateLimited(Exception):
@@ -110,7 +120,7 @@ class RateLimited(Exception):
         super().__init__(decision)
         self.decision = decision
         refusal = Violation("denied", "", decision)
-        self.outcome = outcome or Outcome(decision, refusal=refusal, violations=(refusal,))
+        self.outcome = outcome or NO_OUTCOME._replace(decision=decision, refusal=refusal)
 
     def __str__(self) -> str:
         wait = self.decision.retry_after

@@ -1,7 +1,5 @@
 """Which override applies to a caller, and what it makes of a policy. It is a part of `plan`."""
 
-from collections.abc import Sequence
-
 from django_throttlekit.core import clock
 from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.rates import Rate, parse_rates
@@ -9,55 +7,49 @@ from django_throttlekit.engine.caller import Caller, Identity
 from django_throttlekit.engine.outcome import Applied, Kind, Outcome, Violation
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies import logins, overrides, subjects
-from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.compiled import Bound
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.override_index import BLOCK, OverrideIndex, Rule
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.policies.snapshot import Snapshot
 
 _BY_USER = Key("user")
 
 
-def user_first(
-    snapshot: Snapshot, index: OverrideIndex, bindings: Sequence[Binding]
-) -> list[Binding]:
-    """A user's overrides apply once the user is loaded, so the policies that load them lead."""
-
-    def place(binding: Binding) -> tuple[bool, bool, bool]:
-        policy = snapshot.policy(binding.policy, binding.changes)
-        is_named = binding.name in index.policies_with_users
-        return not (policy and policy.needs_user), not is_named, not (policy and policy.hooks)
-
-    return sorted(bindings, key=place)
-
-
 def rule_for(
-    index: OverrideIndex, caller: Caller, tenant: str, policy: Policy, who: Identity
+    index: OverrideIndex, caller: Caller, tenant: str, bound: Bound, who: Identity
 ) -> Rule | None:
-    pairs = zip(policy.keys, who.values, strict=False)
-    aliases = [alias for key, value in pairs for alias in key.aliases_of(value)]
-    if policy.name == logins.CLIENT and (alias := logins.client_alias(who.subject)):
-        aliases.insert(0, alias)
+    policy = bound.policy
+    aliases = () if policy.by_address else _aliases(policy, who)
     user = caller.loaded_user() if index.names_users else None
-    if not user and policy.name in index.policies_with_users and _BY_USER not in policy.keys:
+    if not user and bound.names_user and _BY_USER not in policy.keys:
         user = _user_named_for(index, caller, tenant, policy)
+    if not index.may_cover(caller.client, who.subject, user, aliases):
+        return None
     subject = subjects.in_tenant(who.subject, tenant)
     rules = overrides.covering(index, subject, caller.client, user, aliases)
     if user and user != who.subject and policy.guards_other_accounts:
         # What a signed-in user is allowed must buy no guesses at other people's passwords.
         own = subjects.in_tenant(user, tenant)
         rules = [rule for rule in rules if rule.action == BLOCK or rule.subject != own]
-    return overrides.choose(rules, policy, clock.now()) if rules else None
+    return overrides.choose(rules, policy, clock.now())
+
+
+def _aliases(policy: Policy, who: Identity) -> list[str]:
+    """The other subjects under which an override for this caller may be stored."""
+    if policy.name == logins.CLIENT and (lasting := logins.client_alias(who.subject)):
+        return [lasting]
+    pairs = zip(policy.keys, who.values)  # noqa: B905 (a given subject has no values)
+    return [alias for key, value in pairs for alias in key.aliases_of(value)]
 
 
 def _user_named_for(
     index: OverrideIndex, caller: Caller, tenant: str, policy: Policy
 ) -> str | None:
     """The session's user, if an override names them for a policy that does not load them."""
-    claimed = caller.session_user()
-    rules = index.get(subjects.in_tenant(claimed, tenant)) if claimed else ()
-    rule = overrides.choose(rules, policy, clock.now())
+    if not (claimed := caller.session_user()):
+        return None
+    rule = overrides.choose(index.get(subjects.in_tenant(claimed, tenant)), policy, clock.now())
     if not (rule and rule.policy):
         return None
     if rule.action == BLOCK:
@@ -100,31 +92,32 @@ def was_met(one: Applied, earlier: Outcome) -> bool:
 
 
 def block_before_user(
-    index: OverrideIndex | None, caller: Caller, tenant: str, binding: Binding, policy: Policy
-) -> list[Violation]:
+    index: OverrideIndex | None, caller: Caller, tenant: str, bound: Bound
+) -> tuple[Violation, ...]:
     """A blocked address must not get as far as having its credentials checked."""
     subject = subjects.in_tenant(caller.client.subject, tenant)
     rules = overrides.covering(index, subject, caller.client) if index else []
-    rule = overrides.choose(rules, policy, clock.now())
+    rule = overrides.choose(rules, bound.policy, clock.now())
     if not (rule and rule.action == BLOCK):
-        return []
-    violation = blocked(rule, subject, Applied(binding, policy, subject, (), 0, rule))
-    return [violation] if violation.refuses else []
+        return ()
+    violation = blocked(rule, subject, Applied(bound.binding, bound.policy, subject, (), 0, rule))
+    return (violation,) if violation.refuses else ()
 
 
 def block_everywhere(
-    index: OverrideIndex, caller: Caller, tenant: str, enforced: bool
-) -> list[Violation]:
+    index: OverrideIndex, caller: Caller, tenant: str, enforced: bool, earlier: Outcome
+) -> tuple[Violation, ...]:
     """A block for all policies holds also where none applies, or none counts by user."""
+    enforced = enforced or any(not one.policy.dry_run for one in earlier.applied)
     user = caller.session_user() if index.blocks_users else None
     if not user and (enforced or not index.blocks_everywhere):
-        return []
+        return ()
     subject = subjects.in_tenant(user or caller.client.subject, tenant)
     rule = overrides.choose(overrides.covering(index, subject, caller.client), None, clock.now())
     # Under an enforced policy, that policy's own overrides have had their say on the address.
     if rule and rule.action == BLOCK and (not enforced or rule.subject.startswith("user:")):
-        return [blocked(rule, subject, None)]
-    return []
+        return (blocked(rule, subject, None),)
+    return ()
 
 
 def blocked(rule: Rule, subject: str, applied: Applied | None) -> Violation:

@@ -9,14 +9,20 @@ from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.engine import events
 from django_throttlekit.engine.caller import Caller
 from django_throttlekit.engine.judge import judge
-from django_throttlekit.engine.outcome import NO_OUTCOME, Outcome, Planned
+from django_throttlekit.engine.outcome import (
+    NO_OUTCOME,
+    NOT_ASKED,
+    NOTHING_PLANNED,
+    Outcome,
+    Planned,
+)
 from django_throttlekit.engine.plan import may_block, plan
 from django_throttlekit.engine.reservation import Reservation, needs_settling
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.runtime import Runtime
 from django_throttlekit.stores.failover import Result
 
-_NOT_ASKED = Result(0)
+_HIT = Op.HIT  # looking a member up on its enum is slow
 
 
 def decide(
@@ -30,11 +36,11 @@ def decide(
     if not runtime.config.enabled:
         return NO_OUTCOME
     planned = plan(runtime.config, runtime.loader.snapshot, caller, bindings, earlier)
-    result = store(runtime, op, planned.charges) if _needs_store(planned) else _NOT_ASKED
+    result = store(runtime, op, planned.charges) if _needs_store(planned) else NOT_ASKED
     outcome = judge(planned, result, earlier)
     if outcome.refusal and caller.is_undoing() and caller.may_undo():
         return _spared(earlier)
-    if op is Op.HIT and events.record(runtime, caller, outcome):
+    if op is _HIT and events.record(runtime, caller, outcome):
         events.tell(runtime, caller, outcome)
     return outcome
 
@@ -56,13 +62,11 @@ async def adecide(
         planned = plan(*asked, earlier)
 
     async def conclude() -> Outcome:
-        result = (
-            await _astore(runtime, op, planned.charges) if _needs_store(planned) else _NOT_ASKED
-        )
+        result = await _astore(runtime, op, planned.charges) if _needs_store(planned) else NOT_ASKED
         outcome = judge(planned, result, earlier)
         if outcome.refusal and caller.is_undoing() and await sync_to_async(caller.may_undo)():
             return _spared(earlier)
-        if op is Op.HIT and events.record(runtime, caller, outcome):
+        if op is _HIT and events.record(runtime, caller, outcome):
             await sync_to_async(events.tell)(runtime, caller, outcome)
         return outcome
 
@@ -108,6 +112,4 @@ def _incomplete(result: Result) -> bool:
 
 def _spared(earlier: Outcome) -> Outcome:
     """An operator is never refused on the pages that undo a policy or an override."""
-    return Outcome(
-        earlier.decision, earlier.applied, earlier.statuses, earlier.flagged, earlier.uncounted
-    )
+    return earlier._replace(refusal=None, violations=(), planned=NOTHING_PLANNED, result=NOT_ASKED)

@@ -20,6 +20,7 @@ from django_throttlekit.engine.merging import once_each
 from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Planned, Violation
 from django_throttlekit.policies import subjects, tenants
 from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.compiled import Bound
 from django_throttlekit.policies.hooks import Hook, HookFailed, NeedsUser
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.options import tier_name, whole
@@ -28,7 +29,8 @@ from django_throttlekit.policies.plans import Plan
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
 
-_ALONE = 0xFFFF  # a group with no rates in it, so a penalty there is obeyed but never started
+_ALONE = 0xFFFF  # a group that no policy has
+_BY_KEY = (None,)  # no subject is given, so the policy's key finds it
 
 
 def plan(
@@ -39,61 +41,43 @@ def plan(
     earlier: Outcome = NO_OUTCOME,
 ) -> Planned:
     """`earlier` is what the same request has met at other entry points."""
+    planned = Planned([], [])
     if caller.client.exempt:
-        return Planned((), [])
-    tenant, index = tenants.current(config.cache), snapshot.overrides
-    applied: tuple[Applied, ...] = ()
-    deferred: tuple[Binding, ...] = ()
-    charges: list[Charge] = []
-    violations: list[Violation] = []
+        return planned
+    compiled, index = snapshot.compiled(tuple(bindings)), snapshot.overrides
+    tenant = tenants.current(config.cache)
     enforced = False  # whether a policy's own overrides have had their say on the address
-    if index and index.names_users and len(bindings) > 1:
-        bindings = overruling.user_first(snapshot, index, bindings)
-    for binding in bindings:
-        policy = snapshot.policy(binding.policy, binding.changes)
-        if not policy or not (binding.counts or index):
-            continue
-        if policy.methods and caller.method not in (None, *policy.methods):
+    for bound in compiled.bound:
+        if bound.methods and caller.method not in bound.methods:
             continue
         try:
-            one = _apply(config, index, caller, tenant, binding, policy)
+            for subject in caller.subjects.get(bound.binding, _BY_KEY):
+                one = _apply(config, index, caller, tenant, bound, subject)
+                _add(planned, one, caller, earlier)
         except NeedsUser:
-            deferred, enforced = (*deferred, binding), True
-            violations += overruling.block_before_user(index, caller, tenant, binding, policy)
+            planned.deferred += (bound.binding,)
+            planned.violations += overruling.block_before_user(index, caller, tenant, bound)
+            enforced = True
             continue
-        enforced = enforced or not policy.dry_run
-        if (one.rule or one.failed) and (binding.counts or not overruling.was_met(one, earlier)):
-            violations += _known_already(one)
-        if index and caller.early and policy.name in index.policies_with_users:
-            deferred += (binding._replace(counts=False),)  # a token's user may be blocked under it
-        if not binding.counts:
-            continue
-        group = len(applied)
-        charges += [charge(one, x, group) for x in one.limits if caller.settles or not x.is_lease]
-        applied += (one,)
+        enforced = enforced or not bound.policy.dry_run
+        if bound.names_user and caller.early:  # a token's user may be blocked under it
+            planned.deferred += (bound.binding._replace(counts=False),)
     if index:
-        enforced = enforced or any(not one.policy.dry_run for one in earlier.applied)
-        violations += overruling.block_everywhere(index, caller, tenant, enforced)
-    if len(applied) > 1 or earlier.applied:
-        charges = once_each(charges, earlier)
-    return Planned(applied, charges, tuple(violations), deferred)
+        planned.violations += overruling.block_everywhere(index, caller, tenant, enforced, earlier)
+    if compiled.shares_counters or caller.subjects or earlier.applied:
+        planned.charges = once_each(planned.charges, earlier)
+    if caller.waiting:
+        planned.charges = [*map(_with_no_offence, planned.charges)]
+    return planned
 
 
 def may_block(
     config: Config, snapshot: Snapshot, caller: Caller, bindings: Sequence[Binding]
 ) -> bool:
-    """Whether `plan` must be kept off an event loop."""
-    index = snapshot.overrides
-    if tenants.finder(config.cache) or (index and index.blocks_users):
-        return True  # a request's tenant and its session are known on its own thread
-    for binding in bindings:
-        policy = snapshot.policy(binding.policy, binding.changes)
-        if not (policy and (binding.counts or index)):
-            continue
-        queries = policy.needs_thread or (index and policy.name in index.policies_with_users)
-        if policy.plan or (queries and caller.request is not None):
-            return True
-    return False
+    """Whether `plan` must be kept off an event loop. A tenant is known on the request's thread."""
+    compiled = snapshot.compiled(tuple(bindings))
+    queries = compiled.always_queries or (compiled.reads_request and caller.request is not None)
+    return queries or bool(tenants.finder(config.cache))
 
 
 def charge(applied: Applied, limit: Limit, group: int = 0) -> Charge:
@@ -101,9 +85,22 @@ def charge(applied: Applied, limit: Limit, group: int = 0) -> Charge:
     if limit.is_quota:
         ends = period_ends(limit.window, settings.TIME_ZONE, clock.now(), applied.renews)
         return Charge(subject, limit, cost, group, soft, ends=ends, balance=None)
-    if applied.binding.patient and limit.algorithm is Algorithm.PENALTY:
-        group = _ALONE
     return Charge(subject, limit, cost, group, soft)
+
+
+def _add(planned: Planned, one: Applied, caller: Caller, earlier: Outcome) -> None:
+    if (one.rule or one.failed) and (one.binding.counts or not overruling.was_met(one, earlier)):
+        planned.violations += _known_already(one)
+    if one.binding.counts:
+        for limit in one.limits:
+            if caller.settles or not limit.is_lease:
+                planned.charges.append(charge(one, limit, len(planned.applied)))
+        planned.applied.append(one)
+
+
+def _with_no_offence(each: Charge) -> Charge:
+    """A penalty in a group with no rates is obeyed, but never started."""
+    return each._replace(group=_ALONE) if each.limit.algorithm is Algorithm.PENALTY else each
 
 
 def _apply(
@@ -111,30 +108,32 @@ def _apply(
     index: OverrideIndex | None,
     caller: Caller,
     tenant: str,
-    binding: Binding,
-    policy: Policy,
+    bound: Bound,
+    given: str | None,
 ) -> Applied:
-    who = Identity(binding.subject, [None]) if binding.subject else caller.identify(policy)
-    rule = overruling.rule_for(index, caller, tenant, policy, who) if index else None
+    binding, policy = bound.binding, bound.policy
+    who = Identity(given, [None]) if given else caller.identify(policy)
+    rule = overruling.rule_for(index, caller, tenant, bound, who) if index else None
     subject, limits, renews, failed = who.subject, policy.limits, None, False
-    if (policy.hooks or policy.tiers) and _has_limits(binding, rule):
+    if bound.varies and _has_limits(binding, rule):
         user = caller.loaded_user() if index and index.names_users else None
         try:
-            limits, renews = _terms(config, caller, binding, policy, who)
+            limits, renews = _terms(config, caller, policy, who)
         except HookFailed:
             limits, failed = (), True
         # Finding the rates may have loaded the user.
         if index and index.names_users and caller.loaded_user() != user:
-            rule = overruling.rule_for(index, caller, tenant, policy, who)
+            rule = overruling.rule_for(index, caller, tenant, bound, who)
     if not _has_limits(binding, rule):
         limits, failed = (), False
     elif rule and rule.action == RATE and not failed:
         limits = overruling.rerated(policy, rule, limits)
         subject = overruling.subject_under(rule, policy, who, limits)
-    cost = policy.cost if binding.cost is None else binding.cost
+    cost = policy.cost if caller.cost is None else caller.cost
     if isinstance(cost, Hook):
         cost = _cost(caller, policy, cost) if binding.counts else 0
-    subject = subjects.in_tenant(subject, tenant)
+    if tenant:
+        subject = subjects.in_tenant(subject, tenant)
     return Applied(binding, policy, subject, limits, cost, rule, renews, who.missing, failed)
 
 
@@ -143,7 +142,7 @@ def _has_limits(binding: Binding, rule: Rule | None) -> bool:
 
 
 def _terms(
-    config: Config, caller: Caller, binding: Binding, policy: Policy, who: Identity
+    config: Config, caller: Caller, policy: Policy, who: Identity
 ) -> tuple[Limits, date | None]:
     """The limits that the policy's plan, tiers or callable give, and when its quotas renew."""
 
@@ -159,7 +158,7 @@ def _terms(
         return policy.plan.ask(policy.name, value, of_plan)
     if policy.tiers:
         try:
-            if (tier := _tier(config, caller, binding, policy)) in policy.tiers:
+            if (tier := _tier(config, caller, policy)) in policy.tiers:
                 return policy.tiers[tier], None
         except HookFailed:
             if not policy.rate:  # with no base rate to fall back on, there would be no limit
@@ -169,9 +168,9 @@ def _terms(
     return policy.limits, None
 
 
-def _tier(config: Config, caller: Caller, binding: Binding, policy: Policy) -> str:
-    if binding.tier is not None:
-        return tier_name(binding.tier)
+def _tier(config: Config, caller: Caller, policy: Policy) -> str:
+    if caller.tier is not None:
+        return tier_name(caller.tier)
     if config.tier:
         return "" if caller.request is None else caller.ask(config.tier, policy, tier_name)
     return "user" if caller.user() else "anonymous"
@@ -188,10 +187,10 @@ def _cost(caller: Caller, policy: Policy, hook: Hook) -> int:
         return 1
 
 
-def _known_already(one: Applied) -> list[Violation]:
+def _known_already(one: Applied) -> tuple[Violation, ...]:
     if one.rule and one.rule.action == BLOCK:
-        return [overruling.blocked(one.rule, one.subject, one)]
+        return (overruling.blocked(one.rule, one.subject, one),)
     if one.failed and not one.soft:
         decision = Decision(False, retry_after=1, policy=one.policy.name)
-        return [Violation("unavailable", one.subject, decision, one)]
-    return []
+        return (Violation("unavailable", one.subject, decision, one),)
+    return ()

@@ -1,5 +1,6 @@
 """One call of `authenticate()`: which policies apply to it, and how it is settled."""
 
+from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ from django.http import HttpRequest
 from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.engine.accounts import forget
 from django_throttlekit.engine.caller import Caller
-from django_throttlekit.engine.judge import shown
 from django_throttlekit.engine.outcome import NO_OUTCOME, LimitStatus, Outcome
 from django_throttlekit.engine.pipeline import decide
 from django_throttlekit.engine.reservation import Reservation
@@ -16,10 +16,11 @@ from django_throttlekit.logins import accounts, browsers, names
 from django_throttlekit.logins.accounts import Account
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.logins import ACCOUNT, ADDRESS, CLIENT, DEFAULTS
+from django_throttlekit.policies.logins import ACCOUNT, ADDRESS, CLIENT
 from django_throttlekit.runtime import Runtime
 from django_throttlekit.web import scopes, serving
 
+_CLIENT, _ADDRESS, _ACCOUNT = _ALL = Binding(CLIENT), Binding(ADDRESS), Binding(ACCOUNT)
 _TRIES_LEFT = "_throttlekit_tries_left"  # on a request, once it has made an attempt
 
 
@@ -81,20 +82,22 @@ class Attempt:
         client, cookie = self.caller.client, self.caller.cookie
         self._accounts = [accounts.look_up(runtime, name, client, cookie) for name in typed]
         self._scope = request if scopes.is_scope(request) else None
+        self.caller.subjects = self._subjects()
+        self.bindings = tuple(self.caller.subjects)
 
-    def bindings(self, patient: bool) -> list[Binding]:
-        client, found = self.caller.client, []
+    def _subjects(self) -> dict[Binding, list[str]]:
+        client, found = self.caller.client, defaultdict[Binding, list[str]](list)
         # A known client is counted apart from strangers only while it has a limit of its own.
         own = self.runtime.loader.snapshot.policy(CLIENT)
         trusts = bool(own and (own.limits or own.hooks) and not own.dry_run)
         for account in self._accounts:
             if subject := account.client_subject(client):
-                found.append((CLIENT, subject))
-            found.append((ACCOUNT, account.group_subject(client) if trusts else account.folded))
+                found[_CLIENT].append(subject)
+            found[_ACCOUNT].append(account.group_subject(client) if trusts else account.folded)
         by_browser = self._accounts and all(account.browser for account in self._accounts)
         if not (client.shared or (trusts and by_browser)):
-            found.append((ADDRESS, client.subject))
-        return [Binding(name, subject=subject, patient=patient) for name, subject in found]
+            found[_ADDRESS].append(client.subject)
+        return found
 
     def open(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -102,7 +105,7 @@ class Attempt:
 
     def fail(self) -> None:
         self._reservation.close()
-        rates = [s for s in shown(self._outcome.statuses) if s.charge.limit.is_rate]
+        rates = [s for s in self._outcome.shown if s.charge.limit.is_rate]
         own = [s for s in rates if s.charge.limit.policy == CLIENT and not s.charge.soft]
         self._note(min((status.reading.remaining for status in own), default=None))
 
@@ -130,9 +133,10 @@ class Attempt:
         overrides, subject = self.runtime.loader.snapshot.overrides, subjects.of_user(user)
         if not (overrides and subject and overrides.get(accounts.in_tenant(self.runtime, subject))):
             return NO_OUTCOME
-        self.caller.authenticated = subject
-        bindings = [Binding(name, subject=subject, cost=0) for name in DEFAULTS]
-        outcome = decide(self.runtime, self.caller, bindings)
+        caller = self.caller
+        caller.authenticated, caller.subjects = subject, {each: [subject] for each in _ALL}
+        caller.cost, caller.waiting = 0, False
+        outcome = decide(self.runtime, caller, _ALL)
         Reservation(self.runtime, outcome).close()
         return outcome
 
@@ -145,11 +149,10 @@ class Attempt:
 
     def _client_statuses(self, account: Account) -> list[LimitStatus]:
         """The account's counters under `login:client`, as this attempt found them."""
-        subject = account.client_subject(self.caller.client)
+        own = account.client_subject(self.caller.client)
+        subject = own and accounts.in_tenant(self.runtime, own)
         return [
             status
-            for one in self._outcome.applied
-            if one.policy.name == CLIENT and one.binding.subject == subject
             for status in self._outcome.statuses
-            if status.charge.subject == one.subject and status.charge.limit.policy == CLIENT
+            if status.charge.subject == subject and status.charge.limit.policy == CLIENT
         ]

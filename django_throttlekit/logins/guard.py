@@ -59,7 +59,8 @@ class LoginGuard:
             return None
         patience = Patience(_TIMEOUT)
         while True:
-            outcome = decide(attempt.runtime, attempt.caller, attempt.bindings(patience.remains))
+            attempt.caller.waiting = patience.remains
+            outcome = decide(attempt.runtime, attempt.caller, attempt.bindings)
             if not (outcome.refusal and patience.remains):
                 return _admit(attempt, outcome)
             time.sleep(_pause(patience, outcome.refusal))
@@ -74,8 +75,8 @@ class LoginGuard:
             return None
         patience = Patience(_TIMEOUT)
         while True:
-            bindings = attempt.bindings(patience.remains)
-            outcome = await adecide(attempt.runtime, attempt.caller, bindings)
+            attempt.caller.waiting = patience.remains
+            outcome = await adecide(attempt.runtime, attempt.caller, attempt.bindings)
             if not (outcome.refusal and patience.remains):
                 return _admit(attempt, outcome)
             await asyncio.sleep(_pause(patience, outcome.refusal))

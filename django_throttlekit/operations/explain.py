@@ -91,7 +91,7 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
         outcome = _tightest(live, caller, user)
     remarks = []
     if attempt := logins.attempt(request, caller.given or caller.account):
-        guarded = _meet(live, attempt.caller, attempt.bindings(patient=False), outcome)
+        guarded = _meet(live, attempt.caller, attempt.bindings, outcome)
         if logins.is_login(request):
             outcome = guarded
         elif guarded.refusal and not outcome.refusal:
@@ -132,6 +132,7 @@ def _tightest(live: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
 def _meet_all(live: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
     """The middleware, and then the view's decorators and throttles."""
     request: Any = caller.request
+    caller.subjects = {}
     router = live.loader.load().router
     match = request.resolver_match
     view = inventory.throttles_on(match.func)[0] if match else None
@@ -146,7 +147,9 @@ def _meet_all(live: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
         return first
     if view or first.planned.deferred:
         request.user = user or anonymous()  # the view has loaded it by then
-    later = inventory.bindings_at(match.func, request.method, request)
+    given: dict[Binding, list[str]] = {}
+    caller.subjects = given
+    later = inventory.bindings_at(match.func, request.method, request, given)
     return _meet(live, caller, [*first.planned.deferred, *later], first)
 
 

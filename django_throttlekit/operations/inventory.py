@@ -29,13 +29,23 @@ def throttles_on(view: object) -> tuple[Any, list["Throttle"]]:
     return instance, [throttle() for throttle in ours]
 
 
-def bindings_at(view: object, method: str | None = None, request: Any = None) -> list[Binding]:
-    """What a view's decorators and throttles apply, to one HTTP method or to any."""
+def bindings_at(
+    view: object,
+    method: str | None = None,
+    request: Any = None,
+    subjects: dict[Binding, list[str]] | None = None,
+) -> list[Binding]:
+    """What a view's decorators and throttles apply, to one HTTP method or to any.
+
+    Given a request, throttles that find their own subjects add them to `subjects`.
+    """
     bindings, (instance, throttles) = list(bindings_on(view, method)), throttles_on(view)
     for throttle in throttles:
         try:
             bindings += (
-                throttle.bindings(request, instance) if request else throttle.declared(instance)
+                throttle.declared(instance)
+                if subjects is None
+                else throttle.bindings(request, instance, subjects)
             )
         except ConfigError:
             raise

@@ -148,10 +148,10 @@ def _counters(live: Runtime, client: Client, question: Question) -> list[_Counte
     address = _address_in(live, subject)
     request = request_for("GET", "/", address.text, client.user)
     caller = _Known(live.addressing, request, client=address)
-    caller.method, caller.identity = None, Identity(subject, [instance])
+    caller.method, caller.cost, caller.identity = None, 1, Identity(subject, [instance])
     if question.knows_user:
         caller.user()
-    for one in plan(live.config, live.loader.snapshot, caller, [Binding(policy, cost=1)]).applied:
+    for one in plan(live.config, live.loader.snapshot, caller, [Binding(policy)]).applied:
         if one.failed:  # its callable needs more of a request than the user
             return _as_last_seen(live, client, question)
         return [_counter(one, limit) for limit in one.limits]

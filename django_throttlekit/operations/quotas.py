@@ -152,6 +152,8 @@ class _Named(Caller):
         super().__init__(live.addressing)
         self._identity = Identity(subject, values)
 
+    cost = 0
+
     def identify(self, policy: Policy) -> Identity:
         return self._identity
 
@@ -207,7 +209,7 @@ def _quotas(
         values = _values(policy, plain)
     needs_request = isinstance(policy.rate, Hook) or bool(policy.tiers and live.config.tier)
     if not (needs_request or (policy.plan and not values)):
-        return accounts.quotas(live, _Named(live, plain, values), Binding(policy, cost=0))
+        return accounts.quotas(live, _Named(live, plain, values), Binding(policy))
     # The latest charge did have a request. After a change of billing date, it made the last row.
     latest = {row.counter: row for row in present(subject, policy.name).order_by("pk")}
     if latest:

@@ -104,8 +104,9 @@ def network_subject(network: Network) -> str:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Client:
     address: Address | None = None
-    # The address, and the IPv6 form that it came in. An override or EXEMPT may name either.
-    addresses: tuple[Address, ...] = ()
+    # The address, and the IPv6 form that it came in, each as its bits and its number. An override
+    # may name either.
+    numbers: tuple[tuple[int, int], ...] = ()
     text: str = ""
     subject: str = "ip:unknown"
     # Whether it may match EXEMPT or an allow: it is known for sure, and speaks for nobody else.
@@ -184,7 +185,7 @@ class Addressing:
             )
         return Client(
             address=counted,
-            addresses=addresses,
+            numbers=tuple((each.max_prefixlen, int(each)) for each in addresses),
             text=text,
             subject=subject,
             itself=itself,

@@ -74,28 +74,39 @@ class OverrideIndex:
         self._sizes: Counter[tuple[int, int]] = Counter()
         self._kinds: Counter[str] = Counter()
         self._named: Counter[str] = Counter()
+        self._first_parts: Counter[str] = Counter()  # of the subjects that have several
         self._apply((), rules)
 
-    def __bool__(self) -> bool:
-        return bool(self._rules)
+    @property
+    def is_empty(self) -> bool:
+        return not self._rules
 
     def get(self, target: Target) -> Sequence[Rule]:
         """The rules for a target or an alias: those for one policy first, and then the newest."""
         return self._rules.get(target, ())
 
-    def networks(self, client: Client) -> list[NetworkTarget]:
-        """The targets that could hold a client's address, narrowest first."""
-        targets: list[NetworkTarget] = []
-        for address in client.addresses:
-            bits, number = address.max_prefixlen, int(address)
-            targets += [(bits, host, number >> host) for host in self.host_bits[bits]]
-        return targets
+    def at_address(self, client: Client) -> list[Rule]:
+        """The rules for the networks that hold a client's address, narrowest first."""
+        rules: list[Rule] = []
+        for bits, number in client.numbers:
+            for host in self.host_bits[bits]:
+                rules += self._rules.get((bits, host, number >> host), ())
+        return rules
+
+    def may_cover(
+        self, client: Client, subject: str, user: str | None, aliases: Sequence[str]
+    ) -> bool:
+        """False if no rule can be about this caller, in any tenant. Few callers have one."""
+        for name in (*subject.split("+"), user, client.subject, *aliases):
+            if name in self._rules or name in self._first_parts:
+                return True
+        return bool(self.at_address(client))
 
     def changed(self, removed: Iterable[Rule], added: Iterable[Rule]) -> Self:
         other = copy.copy(self)
         other._rules = self._rules.copy()
         other._sizes, other._kinds = self._sizes.copy(), self._kinds.copy()
-        other._named = self._named.copy()
+        other._named, other._first_parts = self._named.copy(), +self._first_parts
         other._apply(removed, added)
         return other
 
@@ -137,5 +148,9 @@ class OverrideIndex:
             user_alone = "+" not in target.partition("+tenant:")[0]
             self._kinds["blocked user"] += step * (blocks_all and user_alone)
             self._named[rule.policy] += step * (bool(rule.policy) and user_alone)
-        aliases = {rule.alias, "+" in rule.subject and logins.client_alias(rule.subject)}
-        return [target, *(alias for alias in aliases if alias and alias != target)]
+        names = {rule.alias}
+        if "+" in rule.subject + rule.alias:
+            names.add(logins.client_alias(rule.subject) or "")
+            for name in rule.subject, *names:
+                self._first_parts[name.partition("+")[0]] += step
+        return [target, *(name for name in names if name and name != target)]

@@ -18,9 +18,8 @@ def covering(
 ) -> list[Rule]:
     """The rules about a client, most specific first: its subject, a key, its user, a network."""
     rules = [rule for name in _names(subject, client, user, aliases) for rule in index.get(name)]
-    for network in index.networks(client):
-        # What is granted to a proxy's address would be granted to all its visitors.
-        rules += [rule for rule in index.get(network) if client.itself or rule.action == BLOCK]
+    # What is granted to a proxy's address would be granted to all its visitors.
+    rules += [rule for rule in index.at_address(client) if client.itself or rule.action == BLOCK]
     if subject == "global":
         rules += index.get(subject)
     return rules

@@ -7,11 +7,14 @@ from typing import NamedTuple, Self
 
 from django_throttlekit.errors import ConfigError, log_seldom
 from django_throttlekit.errors import gettext as _
-from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.binding import Binding, Changes
+from django_throttlekit.policies.compiled import Compiled
 from django_throttlekit.policies.options import hooks_in, read_options
 from django_throttlekit.policies.override_index import OverrideIndex
 from django_throttlekit.policies.policy import Policy, in_code
 from django_throttlekit.policies.routing import Router
+
+_MAX_COMPILED = 4096  # code may make a policy for each customer
 
 
 class Row(NamedTuple):
@@ -53,12 +56,13 @@ class Snapshot:
         """`check` refuses what the store cannot hold. `rows` is None until they are read."""
         self.complete = rows is not None
         self.rows = {row.name: row for row in rows or ()}
-        self.overrides = overrides or None
+        self.overrides = None if overrides is None or overrides.is_empty else overrides
         self.problems: dict[str, ConfigError] = {}
         self._check = check
         # What `policy` has compiled so far. None stands for a policy that its row leaves as it is.
         self._with_row = weakref.WeakKeyDictionary[Policy, Policy | None]()
-        self._with_changes: dict[tuple[str, str], Policy] = {}
+        self._with_changes: dict[tuple[str, Changes], Policy] = {}
+        self._compiled: dict[tuple[Binding, ...], Compiled] = {}
         self.named: dict[str, Policy | None] = dict(configured)  # None if switched off
         for name, row in self.rows.items():
             base = configured.get(name) or next(iter(in_code.named(name)), None)
@@ -67,9 +71,15 @@ class Snapshot:
                 self.named[name] = policy
         self.router = Router((p, Binding(name)) for name, p in self.named.items() if p)
 
-    def policy(
-        self, policy: Policy | str, changes: Mapping[str, object] | None = None
-    ) -> Policy | None:
+    def compiled(self, bindings: tuple[Binding, ...]) -> Compiled:
+        if (known := self._compiled.get(bindings)) is None:
+            if len(self._compiled) >= _MAX_COMPILED:
+                self._compiled.clear()
+            found = [(each, self.policy(each.policy, each.changes)) for each in bindings]
+            known = self._compiled[bindings] = Compiled(found, self.overrides)
+        return known
+
+    def policy(self, policy: Policy | str, changes: Changes | None = None) -> Policy | None:
         """The policy in force for one from code, or for a name. None if switched off or unknown."""
         if isinstance(policy, str):
             found = self.named.get(policy)
@@ -87,13 +97,13 @@ class Snapshot:
 
     def with_overrides(self, overrides: OverrideIndex) -> Self:
         other = copy.copy(self)
-        other.overrides = overrides or None
+        other.overrides, other._compiled = None if overrides.is_empty else overrides, {}
         return other
 
-    def _changed(self, policy: Policy, changes: Mapping[str, object]) -> Policy:
-        key = policy.name, repr(changes)
+    def _changed(self, policy: Policy, changes: Changes) -> Policy:
+        key = policy.name, changes
         if (changed := self._with_changes.get(key)) is None:
-            if len(self._with_changes) >= 1000:
+            if len(self._with_changes) >= _MAX_COMPILED:
                 self._with_changes.clear()
             where = f"@ratelimit(policy={policy.name!r})"
             changed = self._with_changes[key] = policy.changed(changes, where)

@@ -74,8 +74,12 @@ class Audit:
         """Count a denial. Only one that opens a row is described."""
         slot = Slot(now - now % 60_000, policy, outcome, subject, ip)
         with self._lock:
-            opens = slot not in self.buffer and len(self.buffer) < MAX_ROWS
-            self._merge(slot, Tally(1, now, now, describe() if opens else {}))
+            if tally := self.buffer.get(slot):
+                tally.count += 1
+                tally.first, tally.last = min(tally.first, now), max(tally.last, now)
+            else:
+                details = describe() if len(self.buffer) < MAX_ROWS else {}
+                self._merge(slot, Tally(1, now, now, details))
 
     def _merge(self, slot: Slot, tally: Tally) -> None:
         if slot not in self.buffer and len(self.buffer) >= MAX_ROWS:

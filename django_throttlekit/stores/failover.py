@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
+from django_throttlekit.core.records import Record
 from django_throttlekit.core.types import Answer, Charge, Op, Reading
 from django_throttlekit.stores.base import Busy, Meter, NotApplied, Store, StoreError, batches
 from django_throttlekit.stores.breaker import Breaker, Spawn, on_thread
@@ -20,7 +21,8 @@ _THREADS = 16  # for the calls of an event loop that have to block
 _HIT, _PEEK = Op.HIT, Op.PEEK  # looking a member up on its enum is slow
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Result(Record):
     now: int
     readings: Sequence[Reading] = ()
     charges: Sequence[Charge] = ()  # those that the readings are of

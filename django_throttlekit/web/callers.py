@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn, TypeVar
 
+from django.conf import settings
 from django.contrib.auth import SESSION_KEY
 from django.contrib.sessions.backends.base import SessionBase
 from django.http import HttpRequest
@@ -11,7 +12,7 @@ from django.utils.functional import SimpleLazyObject
 
 from django_throttlekit.compat.http import loaded_user
 from django_throttlekit.compat.restframework import plain_request
-from django_throttlekit.engine.caller import Caller, Identity
+from django_throttlekit.engine.caller import Caller
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Addressing, Client
@@ -47,11 +48,6 @@ class RequestCaller(Caller):
     def can_load_user(self) -> bool:
         # DRF's request has its user already, or is authenticating and would start over.
         return self.request is self.plain and not self.early
-
-    def identify(self, policy: Policy) -> Identity:
-        if policy.by_address:
-            return Identity(self.client.subject, (self.client.address,))
-        return super().identify(policy)
 
     def value(self, key: Key) -> object:
         if key.kind == "user":
@@ -134,7 +130,8 @@ class RequestCaller(Caller):
         return match.route if match else ""
 
     def is_undoing(self) -> bool:
-        return "HTTP_COOKIE" in self.plain.META and bool(wayback.permissions_for(self.plain))
+        has_session = settings.SESSION_COOKIE_NAME in self.plain.META.get("HTTP_COOKIE", "")
+        return has_session and bool(wayback.permissions_for(self.plain))
 
     def may_undo(self) -> bool:
         return wayback.has_any(self.signed_in(), wayback.permissions_for(self.plain))

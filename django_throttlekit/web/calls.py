@@ -52,14 +52,14 @@ def prepare(
         caller = RequestCaller(live.addressing, cast(HttpRequest, subject))
     else:
         caller = ValueCaller(live.addressing, subject)
-    caller.settles = settles
+    caller.settles, caller.cost, caller.tier = settles, cost, tier
     if any_method:
         caller.method = None
     if (found := live.loader.snapshot.policy(policy)) and (found.hooks or found.concurrency):
         _check_usable(found, caller, cost)
     if found and (settles or found.plan):
         _check_is_no_id(found, subject)
-    return caller, Binding(policy, cost=cost, tier=tier)
+    return caller, Binding(policy)
 
 
 def prepare_account(

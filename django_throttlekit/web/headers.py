@@ -6,6 +6,7 @@ from math import ceil
 
 from django.http.response import HttpResponseBase, ResponseHeaders
 
+from django_throttlekit.compat.http import ExtendedHeaders, has_any_header
 from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.types import NEVER
 from django_throttlekit.engine import judge
@@ -20,11 +21,12 @@ NAMES = (
     "X-RateLimit-Reset",
 )
 _CACHING = ("cache-control", "expires", "last-modified", "cdn-cache-control", "surrogate-control")
+_ANY_CACHING, _RETRY_AFTER = frozenset(_CACHING), frozenset(["retry-after"])
 _FRESH = re.compile(r"\bpublic\b|\b(s-maxage|max-age)=\"?0*[1-9]")
 _UNSHARED = re.compile(r"\b(private|no-store|no-cache)\b(?!=)")
 
 
-class PersonalHeaders(ResponseHeaders):
+class PersonalHeaders(ExtendedHeaders):
     """Headers that include ours only while no shared cache may store the response.
 
     `cache_control`, `cache_page` and the cache middleware may all run after we have returned.
@@ -32,23 +34,12 @@ class PersonalHeaders(ResponseHeaders):
 
     _withheld: Mapping[str, str] = {}
 
-    def __init__(self, theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
-        super().__init__({})
-        set_header, cached = super().__setitem__, False
-        for name in theirs:
-            set_header(name, theirs[name])
-            cached = cached or name.lower() in _CACHING
-        for name, value in ours.items():
-            set_header(name, value)
-        if cached:
-            self._review()
-
     def __setitem__(self, key: str, value: str | bytes | int) -> None:
         super().__setitem__(key, value)
         if str(key).lower() in _CACHING:
-            self._review()
+            self.review()
 
-    def _review(self) -> None:
+    def review(self) -> None:
         if _shareable(self):
             self._withheld = {**self._withheld, **{n: self[n] for n in NAMES if n in self}}
             for name in NAMES:
@@ -82,7 +73,19 @@ def retry_after(seconds: float | None) -> int | None:
 
 def add(response: HttpResponseBase, ours: Mapping[str, str]) -> None:
     if ours:
-        response.headers = PersonalHeaders(response.headers, ours)
+        response.headers = headers = PersonalHeaders(response.headers, ours)
+        if has_any_header(response, _ANY_CACHING):
+            headers.review()
+
+
+def add_refusal(response: HttpResponseBase, refusal: Violation, ours: Mapping[str, str]) -> None:
+    """Add `ours`, say when to retry, and keep the refusal from caches, whoever built it."""
+    more = {"Cache-Control": "no-store", **ours}
+    if seconds := retry_after(refusal.decision.retry_after):
+        # Another of DRF's throttles may ask for longer.
+        theirs = response["Retry-After"] if has_any_header(response, _RETRY_AFTER) else ""
+        more["Retry-After"] = f"{max(seconds, int(theirs)) if theirs.isdecimal() else seconds}"
+    response.headers = ExtendedHeaders(response.headers, more)
 
 
 def build(
@@ -92,7 +95,7 @@ def build(
     decision = refusal.decision if refusal else outcome.decision
     if decision.limit is None:
         return {}
-    statuses = judge.shown(outcome.statuses)
+    statuses = outcome.shown
     if settled:
         statuses = [_after(status, outcome, settled) for status in statuses]
         if decision.allowed:  # report a limit that the request has spent, if there is one
@@ -130,7 +133,7 @@ def _ietf(
     reported = refusal.over[0].charge if refusal and refusal.over else None
     terms, states, names = [], [], set()
     for status in statuses:
-        charge, reading, now = status
+        charge, reading = status.charge, status.reading
         if charge.soft and judge.is_dry_run(status, outcome.applied):
             continue
         limit = charge.limit
@@ -147,7 +150,7 @@ def _ietf(
         else:
             terms.append(f'"{name}";q={quota};w={window // 1000}')
         if not reading.over:
-            seconds = (reading.refill_at - now + 999) // 1000
+            seconds = (reading.refill_at - status.now + 999) // 1000
             states.append(f'"{name}";r={reading.remaining};t={seconds}')
         elif status.wait >= NEVER or (charge is reported and decision.retry_after is None):
             states.append(f'"{name}";r={reading.remaining}')

@@ -133,9 +133,8 @@ async def aclose(state: RequestState, response: HttpResponseBase | None) -> None
 def dress(state: RequestState, response: HttpResponseBase) -> None:
     outcome, families = state.outcome, state.runtime.config.headers
     if state.refusal and settlement.was_refused(state, response):
-        responses.mark(response, state.refusal)  # so no cache will store it
-        for name, value in headers.build(outcome, state.refusal, state.settled, families).items():
-            response.headers[name] = value
+        ours = headers.build(outcome, state.refusal, state.settled, families)
+        headers.add_refusal(response, state.refusal, ours)
     elif not outcome.refusal:
         headers.add(response, headers.build(outcome, None, state.settled, families))
 

@@ -40,17 +40,6 @@ def refuse(request: HttpRequest, refusal: Violation, view: Hook | None) -> HttpR
     return _page(request, refusal) if wants_page(request) else _problem(refusal)
 
 
-def mark(response: HttpResponseBase, refusal: Violation) -> None:
-    """Say when to retry, and keep the refusal from caches, whoever built it."""
-    response.headers["Cache-Control"] = "no-store"
-    # Another of DRF's throttles may ask for longer.
-    theirs = response.headers.get("Retry-After", "")
-    if seconds := retry_after(refusal.decision.retry_after):
-        response.headers["Retry-After"] = str(
-            max(seconds, int(theirs) if theirs.isdecimal() else 0)
-        )
-
-
 def wants_page(request: HttpRequest) -> bool:
     # Browsers name HTML when they navigate. Scripts, curl and fetch() send */* or JSON first.
     first = request.META.get("HTTP_ACCEPT", "").lstrip()[:21].lower()
@@ -59,7 +48,7 @@ def wants_page(request: HttpRequest) -> bool:
 
 def _problem(refusal: Violation) -> HttpResponse:
     seconds = retry_after(refusal.decision.retry_after)
-    violated = tuple(each.charge.limit.label for each in refusal.over)
+    violated = tuple([each.charge.limit.label for each in refusal.over])
     if refusal.kind == "blocked" and refusal.applied:
         violated = (refusal.applied.policy.label,)
     status = status_of(refusal)

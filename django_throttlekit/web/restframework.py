@@ -1,7 +1,7 @@
 """Applying policies inside a DRF view, where the user is known and a refusal is an exception."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -42,6 +42,7 @@ def apply(
     view: "APIView",
     bindings: Sequence[Binding],
     client: Client | None = None,
+    subjects: Mapping[Binding, Sequence[str]] | None = None,
 ) -> Violation | None:
     """Decide on `bindings` and on what was deferred. Gives a 429, and raises any other refusal."""
     live = runtime.ready()
@@ -55,6 +56,7 @@ def apply(
     caller = RequestCaller(
         live.addressing, request, settles=dispatching or not opened, client=client
     )
+    caller.subjects = subjects or {}
     outcome = decide(live, caller, (*state.take_deferred(), *bindings), op, state.outcome)
     state.add(outcome)
     if opened and not dispatching:

@@ -10,7 +10,7 @@ from django_throttlekit.compat.decorators import inside_api_view, inside_method_
 from django_throttlekit.compat.ninja import function_of, operations_of
 from django_throttlekit.compat.restframework import drf_class
 from django_throttlekit.policies import sharing
-from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.binding import Binding, Changes
 from django_throttlekit.policies.policy import Policy, in_code
 
 if TYPE_CHECKING:  # ninja is optional
@@ -57,7 +57,7 @@ class Binder:
         binding = partial(Binding, block=self.block, by_decorator=True)
         where = f"@ratelimit on {path}"
         if isinstance(self.policy, str):
-            return binding(self.policy.strip(), changes=self.options or None), None
+            return binding(self.policy.strip(), changes=Changes(self.options) or None), None
         if self.policy:
             policy = self.policy.changed(self.options, where) if self.options else self.policy
             return binding(sharing.share(policy)), None

@@ -10,6 +10,7 @@ from django.http.response import HttpResponseBase
 
 from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.core.decision import UNLIMITED, Decision
+from django_throttlekit.engine.judge import shown
 from django_throttlekit.engine.outcome import NO_OUTCOME, Outcome, RateLimited, Violation
 from django_throttlekit.engine.reservation import Costs, Reservation, needs_settling
 from django_throttlekit.policies.binding import Binding
@@ -63,9 +64,8 @@ class RequestState:
         own, theirs = self.outcome, error.outcome
         assert theirs.refusal
         self.refusal, self.raised = theirs.refusal, None
-        self.outcome = own._replace(
-            applied=own.applied + theirs.applied, statuses=own.statuses + theirs.statuses
-        )
+        applied, statuses = [*own.applied, *theirs.applied], [*own.statuses, *theirs.statuses]
+        self.outcome = own._replace(applied=applied, statuses=statuses, shown=shown(statuses))
         return theirs.refusal
 
     def reserve_all(self) -> None:

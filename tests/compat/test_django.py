@@ -147,3 +147,11 @@ def test_clearing_a_cache_can_be_heard():
     testrunner.on_clear(backend, lambda: heard.append(True))
     backend("own", {}).clear()
     assert heard == [True]
+
+
+def test_extended_headers_read_as_if_each_had_been_set():
+    ours, usual = HttpResponse(), HttpResponse(headers={"X-Extra": "1"})
+    assert not has_any_header(ours, frozenset(["x-extra"]))
+    ours.headers = ExtendedHeaders(ours.headers, {"X-Extra": "1"})
+    assert has_any_header(ours, frozenset(["x-extra"]))
+    assert (ours["x-extra"], ours.headers._store) == ("1", usual.headers._store)

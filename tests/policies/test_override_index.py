@@ -50,7 +50,7 @@ def test_only_a_block_for_all_policies_counts_as_one():
 def test_a_translated_client_is_found_by_either_form_of_its_address():
     index = OverrideIndex([rule(1, "ip:2002:c000:204::/64"), rule(2, "ip:192.0.2.0/24")])
     client = Addressing().at(ip_address("2002:c000:204::1"))
-    assert [r.pk for target in index.networks(client) for r in index.get(target)] == [2, 1]
+    assert [r.pk for r in index.at_address(client)] == [2, 1]
 
 
 def test_a_tenants_user_is_a_user_and_a_user_at_an_address_is_not():

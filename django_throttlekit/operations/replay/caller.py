@@ -6,7 +6,7 @@ from django.core.exceptions import TooManyFieldsSent
 from django.http import QueryDict
 from django.utils.translation import gettext as _
 
-from django_throttlekit.engine.caller import Caller, Identity
+from django_throttlekit.engine.caller import Caller
 from django_throttlekit.operations.replay.formats import Entry
 from django_throttlekit.policies.addresses import Addressing
 from django_throttlekit.policies.keys import Key
@@ -47,11 +47,6 @@ class LogCaller(Caller):
             # The log is the proxy's own, so add its peer, as it did before Django saw the header.
             meta["HTTP_X_FORWARDED_FOR"] = f"{entry.forwarded}, {entry.peer}"
         self.client = addressing.client(meta)
-
-    def identify(self, policy: Policy) -> Identity:
-        if policy.by_address:
-            return Identity(self.client.subject, (self.client.address,))
-        return super().identify(policy)
 
     def value(self, key: Key) -> object:
         entry = self._entry

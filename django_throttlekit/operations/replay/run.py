@@ -94,7 +94,7 @@ class Replay:
             if outcome.refusal:
                 status = 429
                 break
-        for charge, reading, _now in outcome.statuses:
+        for charge, reading in ((each.charge, each.reading) for each in outcome.statuses):
             if (
                 (charge.limit.refundable or status == 429)
                 and reading.receipt
