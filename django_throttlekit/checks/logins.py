@@ -23,7 +23,7 @@ def problems(policies: Mapping[str, Policy], has_middleware: bool) -> Iterator[C
     if not is_guarded():
         for policy in (policies[name] for name in DEFAULTS if name in policies):
             if not (policy.paths or policy.views):
-                reason = f"Only the guard applies it. Put {GUARD!r} first in {_SETTING}."
+                reason = f"Only the guard applies it. Add {GUARD!r} to {_SETTING}."
                 yield ConfigError("W023", policy.where, dict(policy.options), reason)
         return
     if not backends:

@@ -95,6 +95,16 @@ def start_afresh(runtime: Runtime, name: str, *, is_new: bool) -> None:
     account_state.put(runtime, in_tenant(runtime, subjects.verbatim(name)), FORGOTTEN)
 
 
+def count_guess(runtime: Runtime, name: str) -> None:
+    """Count a password that is set under what may be somebody else's email as a guess at it.
+
+    A backend that takes a name or an email tries both users, and then such a login never fails.
+    """
+    charges = _charges(runtime, in_tenant(runtime, names.subject_of(name)))
+    if windows := [each for each in charges if each.limit.is_rate and not each.limit.is_quota]:
+        store(runtime, Op.FORCE, windows)
+
+
 def free(runtime: Runtime, subject: str, tenant: str) -> bool:
     """End all of an account's lockouts, for an operator. False if the store is down."""
     freed = account_state.put(runtime, subjects.in_tenant(subject, tenant), FREED)

@@ -40,8 +40,8 @@ def guessed_at(credentials: Mapping[str, object], backends: Iterable[Any]) -> li
     for backend in backends:
         declared = _parameters(getattr(backend.authenticate, "__func__", backend.authenticate))
         if fields.isdisjoint(declared):  # it knows accounts by something else, such as a badge
-            found.append(" ".join(_tidy(credentials[x]) for x in declared if x in given))
-    return sorted({*map(_tidy, found)} - {""})
+            found.append(" ".join(tidy(credentials[x]) for x in declared if x in given))
+    return sorted({*map(tidy, found)} - {""})
 
 
 def own_names(user: Any) -> Iterator[str]:
@@ -50,19 +50,39 @@ def own_names(user: Any) -> Iterator[str]:
     if apps.is_installed("allauth.account") and isinstance(user, get_user_model()):
         emails = apps.get_model("account.EmailAddress")._base_manager
         yield from map(
-            _tidy, emails.filter(user=user.pk, verified=True).values_list("email", flat=True)
+            tidy, emails.filter(user=user.pk, verified=True).values_list("email", flat=True)
         )
 
 
 def own_in(values: Mapping[str, object]) -> set[str]:
-    """The names among a user's fields. A username may be somebody else's email: that is none."""
-    found = {
-        field: _tidy(values[field]) for field in user_fields() if values.get(field) is not None
-    }
-    email = found.get(getattr(get_user_model(), "EMAIL_FIELD", "email"))
-    return {
-        name for name in found.values() if name and not (email and "@" in name and name != email)
-    }
+    """The names among a user's fields that can earn trust."""
+    return _names_in(values) - borrowed_in(values)
+
+
+def borrowed_in(values: Mapping[str, object]) -> set[str]:
+    """The names among a user's fields that may be somebody else's email."""
+    email = tidy(values.get(getattr(get_user_model(), "EMAIL_FIELD", "email")) or "")
+    return {name for name in _names_in(values) if email and "@" in name and name != email}
+
+
+def is_anothers_username(name: str, user: Any) -> bool:
+    """Whether a user who has this name as their email or phone has taken it from its owner.
+
+    Only the username is unique, and so only that has an index to look it up by.
+    """
+    model = get_user_model()
+    field = getattr(model, "USERNAME_FIELD", None)
+    if not (field and isinstance(user, model)) or name == tidy(getattr(user, field)):
+        return False
+    try:
+        others = model._base_manager.filter(**{field: name}).exclude(pk=user.pk)
+    except (ValidationError, ValueError):  # usernames are not text
+        return False
+    return any(name in own_in(values) for values in others.values(*user_fields()))
+
+
+def _names_in(values: Mapping[str, object]) -> set[str]:
+    return {tidy(values[field]) for field in user_fields() if values.get(field) is not None} - {""}
 
 
 def user_fields() -> list[str]:
@@ -72,7 +92,7 @@ def user_fields() -> list[str]:
     return [field.attname for field in model._meta.fields if field.name in wanted]
 
 
-def _tidy(name: object) -> str:
+def tidy(name: object) -> str:
     return str(name).strip().lower()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.contrib.auth import get_user_model
 from django.contrib.auth.signals import user_logged_in
@@ -17,7 +17,7 @@ from django_throttlekit.policies import subjects
 from django_throttlekit.policies.logins import is_guarded
 from django_throttlekit.web import serving
 
-_CHANGE = "_throttlekit_change"  # on a user, while it is being saved
+_CHANGES = "_throttlekit_changes"  # on a user: one for each save that has begun and not ended
 
 
 @cache
@@ -32,38 +32,52 @@ def _is_active() -> bool:
     return is_guarded() and runtime.current().config.enabled
 
 
+class _Change(NamedTuple):
+    """What a save does to a user's names."""
+
+    own: Collection[str] = ()  # those that get a new password or a new user
+    borrowed: Collection[str] = ()  # the same, of those that may be somebody else's email
+    is_new: bool = False
+
+
 def _before_save(
     instance: Any, raw: bool, using: str, update_fields: Collection[str] | None, **kwargs: object
 ) -> None:
-    """Find the names that get a new password or a new user. The save may yet fail."""
-    # During a login, a backend only copies from its directory, or hashes the same password anew.
-    if raw or not isinstance(instance, get_user_model()) or guard.checking.get():
-        return
-    fields = [field for field in ("password", *names.user_fields()) if field in vars(instance)]
-    written = [field for field in fields if update_fields is None or field in update_fields]
-    if not (written and _is_active()):
-        return
-    rows = get_user_model()._base_manager.using(using).filter(pk=instance.pk)
-    old = None if instance._state.adding else rows.values(*fields).first()
-    new = {**(old or {}), **{field: vars(instance)[field] for field in written}}
-    if old is None:
-        change = names.own_in(new), True
-    elif old.get("password") == new.get("password"):
-        change = names.own_in(new) - names.own_in(old), True
-    elif is_rehash(instance, old["password"], update_fields):
-        return
-    else:
-        change = set(names.own_names(instance)), False
-    vars(instance)[_CHANGE] = change
+    """Only note the change, since the save may yet fail. Saves of one user can be nested."""
+    if isinstance(instance, get_user_model()):
+        # During a login, a backend only copies from its directory, or hashes a password anew.
+        counts = not (raw or guard.checking.get()) and _is_active()
+        change = _change_by(instance, using, update_fields) if counts else _Change()
+        vars(instance).setdefault(_CHANGES, []).append(change)
+
+
+def _change_by(user: Any, using: str, update_fields: Collection[str] | None) -> _Change:
+    fields = [field for field in ("password", *names.user_fields()) if field in vars(user)]
+    if not (written := [each for each in fields if update_fields is None or each in update_fields]):
+        return _Change()
+    rows = get_user_model()._base_manager.using(using).filter(pk=user.pk)
+    old = {} if user._state.adding else rows.values(*fields).first() or {}
+    new = {**old, **{field: vars(user)[field] for field in written}}
+    if not old or old.get("password") == new.get("password"):
+        borrowed = names.borrowed_in(new) - names.borrowed_in(old)
+        return _Change(names.own_in(new) - names.own_in(old), borrowed, is_new=True)
+    if is_rehash(user, old["password"], update_fields):
+        return _Change()
+    return _Change(set(names.own_names(user)), names.borrowed_in(new))
 
 
 def _after_save(instance: Any, **kwargs: object) -> None:
-    changed, is_new = vars(instance).pop(_CHANGE, ((), False))
-    for name in changed:
-        accounts.start_afresh(runtime.current(), name, is_new=is_new)
+    if not (changes := vars(instance).get(_CHANGES)):
+        return
+    change = changes.pop()
+    for name in change.borrowed:
+        accounts.count_guess(runtime.current(), name)
+    own = [name for name in change.own if not names.is_anothers_username(name, instance)]
+    for name in own:
+        accounts.start_afresh(runtime.current(), name, is_new=change.is_new)
     # So that an attack that goes on cannot lock the owner out again.
-    if changed and (request := serving.current.get()):
-        _trust(request, instance, changed)
+    if own and (request := serving.current.get()):
+        _trust(request, instance, own)
 
 
 def _on_login(user: Any, **kwargs: object) -> None:
@@ -73,7 +87,8 @@ def _on_login(user: Any, **kwargs: object) -> None:
         return
     # `login()` flushes a session that was another user's, which leaves it with no key.
     if getattr(getattr(request, "session", None), "session_key", "") is not None:
-        _trust(request, user, names.own_names(user))
+        own = (name for name in names.own_names(user) if not names.is_anothers_username(name, user))
+        _trust(request, user, own)
 
 
 def _trust(request: HttpRequest, user: Any, own: Iterable[str]) -> None:

@@ -45,7 +45,7 @@ def attempt(request: Any, name: str) -> Attempt | None:
     """A login by this name from a browser that is not known, which is yet to be charged."""
     if not is_guarded():
         return None
-    return Attempt(runtime.current(), request, [name.strip().lower()] if name else [])
+    return Attempt(runtime.current(), request, [names.tidy(name)] if name else [])
 
 
 def free(subjects: Iterable[str], policy: str | None = None) -> bool:

@@ -26,6 +26,7 @@ from django_throttlekit.compat import (
     testrunner,
     wrapping,
 )
+from django_throttlekit.compat.http import ExtendedHeaders, has_any_header
 from tests.project.views import Api, ok
 
 

@@ -12,6 +12,7 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.core.signing import Signer
 from django.db import IntegrityError, connection, transaction
+from django.db.models.signals import post_save
 from django.http import HttpResponse
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
@@ -503,3 +504,54 @@ def test_an_operator_who_signs_in_as_a_member_earns_no_trust(mount, ada, admin_c
     assert COOKIE not in admin_client.post("/impersonate/", REMOTE_ADDR=HOME).cookies
     lock()
     assert attempt(password=RIGHT) == 429
+
+
+def test_signing_in_under_her_email_with_a_guess_for_a_password_is_counted(settings, person):
+    settings.AUTHENTICATION_BACKENDS = [GUARD, f"{views.__name__}.ByNameOrEmail"]
+    person("eve", "eve@example.com")
+    his, answers = User(username="eve@example.com", email="his@example.com"), []
+    for number in range(8):
+        his.set_password(f"guess {number}")
+        his.save()
+        answers.append(attempt("eve@example.com", f"guess {number}", ELSEWHERE))
+    assert answers == [302] * 5 + [429] * 3
+
+
+def test_giving_her_username_as_his_email_neither_gains_nor_spoils_trust(mount, person, clock):
+    def sign_up(request):
+        login(request, person("mallory", "eve@example.com"))
+        return HttpResponse()
+
+    mount(sign_up=sign_up, login=views.Login.as_view())
+    person("eve@example.com")
+    hers, his = cookie_of("eve@example.com"), Client()
+    clock.advance(1)
+    his.post("/sign_up/", REMOTE_ADDR=ELSEWHERE)
+    lock("eve@example.com")
+    assert attempt("eve@example.com", ip=ELSEWHERE, browser=his) == 429
+    assert is_spared(hers, "eve@example.com")
+
+
+def test_a_save_inside_a_save_hides_no_first_password(person, request):
+    def save_again(instance, created, **kwargs):
+        if created:
+            instance.save()
+
+    post_save.connect(save_again, User)
+    request.addfinalizer(lambda: post_save.disconnect(save_again, User))
+    post_save.receivers.insert(0, post_save.receivers.pop())  # as if its app came before ours
+    post_save.sender_receivers_cache.clear()
+    assert attempts(6)[-1] == 429
+    person("ada")
+    assert attempt(password=RIGHT) == 302
+
+
+def test_a_rename_that_failed_is_not_taken_up_by_a_later_save(ada, person, clock):
+    cookie, eve = cookie_of("ada"), person("eve")
+    clock.advance(1)
+    eve.username = "ada"
+    with pytest.raises(IntegrityError), transaction.atomic():
+        eve.save()
+    eve.save(update_fields=["last_login"])
+    lock()
+    assert is_spared(cookie)
