@@ -19,7 +19,9 @@ from tests.support.servers import Server, wait_for
 from tests.support.site import ROOT, Site
 
 README = samples("README.md")
-INSTALL, MIGRATE, EXAMPLE, TEST = (line.split("#")[0].strip() for line in README["sh"].splitlines())
+INSTALL, MIGRATE, TRY, EXAMPLE, TEST = (
+    line.split("#")[0].strip() for line in README["sh"].splitlines()
+)
 URLS = """
 from django.contrib import admin
 from django.contrib.auth import authenticate
@@ -134,6 +136,7 @@ def test_a_new_project_runs_each_example_of_the_readme(clone, dist, tmp_path, so
     project = tmp_path / "mysite"
     with open(project / "mysite/settings.py", "a") as settings:
         settings.write(README["settings.py"])
+    assert "no issues" in run(["python", "manage.py", "check"], project, **env)  # still bare
     for name in README.keys() - {"sh", "settings.py"}:
         (project / name).write_text(README[name])
     (project / "mysite/urls.py").write_text(URLS)
@@ -156,7 +159,10 @@ def test_a_new_project_runs_each_example_of_the_readme(clone, dist, tmp_path, so
         send("/top-up/", 2)
         assert send("/report/", 2)[1].body == b'{"used": 2, "limit": 1500}'
         so_far = 26 + 4 + 2 + 2
-        assert [a.status == 429 for a in send("/", 61 - so_far)] == [False] * (60 - so_far) + [True]
+        need("curl")
+        tried = run(["sh", "-c", TRY.replace(":8000", f":{site.port}")], project, no_proxy="*")
+        counts = re.findall(r"(\d+) HTTP/1.1 (\d+)", tried)
+        assert counts == [(str(300 - so_far), "404"), (str(1 + so_far), "429")]
         wait_for(
             lambda: (
                 b"127.0.0.1"

@@ -1,11 +1,12 @@
-"""Runs the code in docs/logins.md and docs/moving.md as it is printed."""
+"""Runs the code in the README, docs/logins.md and docs/moving.md as it is printed."""
 
 import sys
 
 import pytest
-from django.contrib.auth.views import PasswordChangeView, PasswordResetView
+from django.contrib.auth.views import LoginView, PasswordChangeView, PasswordResetView
+from django.core import checks
 from django.http import HttpResponse
-from django.urls import path
+from django.urls import include, path
 from graphene_django.views import GraphQLView
 from ninja import NinjaAPI
 
@@ -13,9 +14,25 @@ from django_throttlekit import Policy, RateLimited
 from django_throttlekit.ninja import PolicyThrottle
 from tests.logins.conftest import ELSEWHERE, RIGHT, attempt, attempts, spread
 from tests.support import statuses
+from tests.support.samples import load, samples
 
 pytestmark = pytest.mark.django_db
 PAGE = "docs/logins.md"
+
+
+@pytest.fixture
+def after_the_readme(settings, mount):
+    """after_the_readme(code) applies the README's settings, with the code pasted below them."""
+
+    def apply(code=""):
+        before = "INSTALLED_APPS, MIDDLEWARE = [], []\n"
+        pasted = load(before + samples("README.md")["settings.py"] + code)
+        settings.THROTTLEKIT = pasted.THROTTLEKIT
+        settings.AUTHENTICATION_BACKENDS = pasted.AUTHENTICATION_BACKENDS
+        assert [m for m in checks.run_checks(tags=["throttlekit"]) if m.level > checks.INFO] == []
+
+    mount(login=LoginView.as_view(template_name="admin/login.html"))
+    return apply
 
 
 def test_strangers_can_neither_guess_nor_lock_the_owner_out(recipe, ada, client):
@@ -26,9 +43,8 @@ def test_strangers_can_neither_guess_nor_lock_the_owner_out(recipe, ada, client)
     assert attempt(password=RIGHT, browser=client) == 302
 
 
-def test_changed_limits(recipe, client, clock):
-    recipe("Protect logins", PAGE)
-    recipe("Change the limits", PAGE)
+def test_changed_limits(after_the_readme, client, clock):
+    after_the_readme(samples(PAGE, "Change the limits")["settings.py"])
     *passed, refused = (client.post("/login/", {"username": "a", "password": "b"}) for _ in "1234")
     assert ([each.status_code for each in passed], refused["Retry-After"]) == ([200] * 3, "900")
 
@@ -40,18 +56,36 @@ def test_tries_left(recipe, mount, client):
     assert "Tries left: 4." in client.post("/login/", {"username": "a", "password": "b"}).text
 
 
-def test_password_reset_and_change(recipe, mount, client, ada):
+@pytest.mark.parametrize("prefix", ["", "accounts/"])
+def test_the_readme_limits_reset_mails_and_old_passwords(
+    after_the_readme, mount, client, ada, mailoutbox, prefix
+):
+    mount(path(prefix, include("django.contrib.auth.urls")))
+    after_the_readme()
+    ada.email = "ada@example.com"
+    ada.save()
+    for n in range(5):
+        client.post(f"/{prefix}password_reset/", {"email": ada.email}, REMOTE_ADDR=f"192.0.2.{n}")
+    assert len(mailoutbox) == 3
+    client.force_login(ada)
+    assert statuses(client, f"/{prefix}password_change/", 11, "post") == [200] * 10 + [429]
+    assert client.post("/admin/password_change/").status_code == 429
+
+
+def test_password_reset_and_change_at_other_paths(after_the_readme, mount, client, ada):
     reset, change = PasswordResetView.as_view(success_url="/"), PasswordChangeView.as_view()
-    mount(password_reset=reset, password_change=change)
-    recipe("Password reset and change", PAGE)
+    mount(
+        path("forgot/", reset, name="password_reset"), path("new/", change, name="password_change")
+    )
+    after_the_readme(samples(PAGE, "Password reset and change")["settings.py"])
 
     def ask(email, ip):
-        return client.post("/password_reset/", {"email": email}, REMOTE_ADDR=ip).status_code
+        return client.post("/forgot/", {"email": email}, REMOTE_ADDR=ip).status_code
 
     assert [ask("a@example.com", f"192.0.2.{n}") for n in range(4)] == [302] * 3 + [429]
     assert [ask(f"{n}@example.com", ELSEWHERE) for n in range(11)] == [302] * 10 + [429]
     client.force_login(ada)
-    assert statuses(client, "/password_change/", 10, "post") == [200] * 10
+    assert statuses(client, "/new/", 10, "post") == [200] * 10
     assert client.post("/admin/password_change/").status_code == 429
 
 
