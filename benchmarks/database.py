@@ -50,11 +50,11 @@ PAGES = {  # the URL, what is typed in its search box, and what the page must sh
 def main(postgres):
     from django.contrib.auth.models import User
 
-    from django_throttlekit import runtime
+    from django_throttlekit.audit import summaries
     from django_throttlekit.policies.subjects import opaque
-    from django_throttlekit.runtime import summaries
+    from django_throttlekit.runtime import current_runtime
 
-    [quota] = runtime.current().config.policies["api"].limits
+    [quota] = current_runtime().config.policies["api"].limits
     databases = {SMALL: settings.DATABASES["default"]["NAME"], LARGE: postgres.database()["NAME"]}
     loads = {}
     for size, name in databases.items():

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.harness import address, configured, project, request, table
 from benchmarks.views import bare
-from django_throttlekit import ratelimit, runtime
+from django_throttlekit import ratelimit
+from django_throttlekit.runtime import current_runtime
 from tests.support.servers import Memcached, Postgres, wait_for
 
 view = ratelimit("1000/h", group="faults")(bare)
@@ -25,7 +26,7 @@ def typical():
 
 
 def suffer(fault):
-    live = runtime.current()
+    runtime = current_runtime()
     healthy = typical()
     with fault(), ThreadPoolExecutor(32) as pool:
         worst = max(pool.map(one, range(64)))
@@ -33,11 +34,11 @@ def suffer(fault):
         while time.monotonic() < until:  # through several probes
             worst = max(worst, one())
             time.sleep(0.002)
-        assert live.stores.primary.error
+        assert runtime.stores.primary.error
     returned = time.monotonic()
-    wait_for(lambda: one() and not live.stores.primary.error)
+    wait_for(lambda: one() and not runtime.stores.primary.error)
     recovery = time.monotonic() - returned
-    figures = worst / live.config.store_timeout, meanwhile / healthy, recovery
+    figures = worst / runtime.config.store_timeout, meanwhile / healthy, recovery
     return [f"{figure:.2f}" for figure in figures]
 
 

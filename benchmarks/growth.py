@@ -11,9 +11,10 @@ from django.conf import settings
 from django.db import connections
 
 from benchmarks.harness import configured, far, project, race, table
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge, Op
+from django_throttlekit.runtime import current_runtime
 from django_throttlekit.stores.embedded import EmbeddedStore
 from tests.support.servers import Memcached, Postgres
 
@@ -40,7 +41,7 @@ async def crowd(hot, clients):
             seen[(await limiter.ahit(hot, "all")).allowed] += 1
 
     times, *_ = await asyncio.gather(other_counter(until), *(client() for _ in range(clients)))
-    outages = runtime.current().stores.primary.changes
+    outages = current_runtime().stores.primary.changes
     assert not outages, f"a stand-in served the run: {outages}"
     return seen, times
 

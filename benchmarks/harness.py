@@ -44,9 +44,9 @@ def project(**more):
         try:
             yield redis
         finally:
-            from django_throttlekit import runtime
+            from django_throttlekit.runtime import discard_runtime
 
-            runtime.discard()
+            discard_runtime()
 
 
 def configured(redis, caches=None, **settings):

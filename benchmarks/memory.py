@@ -10,8 +10,9 @@ from ipaddress import ip_address
 from django.conf import settings
 
 from benchmarks.harness import address, configured, project, table
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
 from django_throttlekit.policies.options import ALGORITHM_NAMES
+from django_throttlekit.runtime import current_runtime
 from django_throttlekit.testing import manual_clock
 from tests.support.servers import Memcached, Postgres
 
@@ -54,7 +55,7 @@ def main(redis, postgres, memcached):
         ][0]
 
     def in_file():
-        store = runtime.current().stores.primary.store
+        store = current_runtime().stores.primary.store
         store.close()
         return os.path.getsize(store.path)
 
@@ -76,7 +77,7 @@ def main(redis, postgres, memcached):
             for algorithm in ALGORITHM_NAMES:
                 redis.call("FLUSHALL")
                 if name == "Memory":
-                    runtime.current().stores.primary.store.clear()
+                    current_runtime().stores.primary.store.clear()
                 # A policy for each store, since a quota would follow us from the last.
                 found[algorithm, name] = per_subject(str(number), algorithm, size)
     rows = ([f"`{a}`", *(found[a, name] for name in stores)] for a in ALGORITHM_NAMES)

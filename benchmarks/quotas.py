@@ -85,7 +85,7 @@ def warm(redis):
 
 @contextmanager
 def rows_written():
-    from django_throttlekit.runtime.ledger import rows
+    from django_throttlekit.quotas import rows
 
     written, save = [], rows.save
     with mock.patch.object(rows, "save", lambda to, some: save(to, some) or written.extend(some)):
@@ -93,8 +93,9 @@ def rows_written():
 
 
 def writes(redis, seconds=3, ticks=30):
-    from django_throttlekit import Policy, limiter, runtime
+    from django_throttlekit import Policy, limiter
     from django_throttlekit.models import QuotaUsage
+    from django_throttlekit.runtime import current_runtime
 
     rows = []
     for subjects, requests in (10, 600), (10, 6000), (100, 6000), (500, 6000):
@@ -107,7 +108,7 @@ def writes(redis, seconds=3, ticks=30):
                 for client in islice(clients, requests // ticks):
                     limiter.hit(policy, client)
                 time.sleep(max(started + tick * seconds / ticks - time.monotonic(), 0))
-            wait_for(lambda: not runtime.current().writer.pending)
+            wait_for(lambda: not current_runtime().writer.pending)
             took = time.monotonic() - started
         assert sum(row.used for row in QuotaUsage.objects.filter(policy=name)) == requests
         rows.append([subjects, round(requests / took), len(written) / took])

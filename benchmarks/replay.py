@@ -12,7 +12,7 @@ from ipaddress import ip_address
 from django.core.management import call_command
 
 from benchmarks.harness import project, table
-from django_throttlekit.operations.replay.logs import Reader
+from django_throttlekit.replay.logs import Reader
 from tests.support.logs import Request, as_alb, as_caddy, as_combined
 
 AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Safari/537.36"

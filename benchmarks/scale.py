@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks.harness import address, configured, project, race, request, table, timed
 from benchmarks.views import POLICIES, bare
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
+from django_throttlekit.runtime import current_runtime, discard_runtime
 from tests.support.servers import Redis, wait_for
 
 
@@ -28,7 +29,7 @@ def denied_subjects():
     for number in range(1_000_000):
         limiter.hit(policy, ip_address(address(number)))
         peak = peak if number % 1000 else max(peak, resident_mb())
-    runtime.discard()
+    discard_runtime()
     assert Denial.objects.aggregate(total=Sum("count"))["total"] == 1_000_001
     return peak - before
 
@@ -62,7 +63,7 @@ def stored_rows():
 
     view = RateLimitMiddleware(bare)
     view(request("192.0.2.1"))
-    loader = runtime.current().loader
+    loader = current_runtime().loader
     empty = loader.snapshot
     kinds = ["ip:100.{}.{}.1", "ip:101.{}.{}.0/24", "ip:2001:db8:{:x}:{:x}::/64", "user:{}-{}"]
     subjects = (kinds[n % 4].format(*divmod(n // 4 + 256, 256)) for n in range(100_000))
@@ -100,7 +101,7 @@ def changes():
 
     rounds = []
     for number in range(7):
-        loader = Loader({}, runtime.current().stores)
+        loader = Loader({}, current_runtime().stores)
         full = took(loader, True)
         override = Override.objects.get(subject=f"user:{10 * number + 1}-7")
         override.action = "allow"

@@ -231,8 +231,9 @@ def main(redis):
     from django.conf import settings
     from django.test import override_settings
 
-    from django_throttlekit import ratelimit, runtime
+    from django_throttlekit import ratelimit
     from django_throttlekit.middleware import RateLimitMiddleware
+    from django_throttlekit.runtime import current_runtime
 
     with configured(redis, POLICIES=POLICIES):
         rows, flood, added = on_redis(redis)
@@ -245,7 +246,7 @@ def main(redis):
     caches = {**settings.CACHES, "none": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
     with override_settings(CACHES=caches), configured(redis, CACHE="none"):
         view = ratelimit(RATE)(bare)
-        assert runtime.current().stores.primary.store.name == "embedded"
+        assert current_runtime().stores.primary.store.name == "embedded"
         check_limits("embedded", lambda: passes(view), LIMIT)
         assert all(passes(view, address(n % 100)) for n in range(100 * 100))
         rows.append(beside_peer("Embedded store, from 100 hits a subject", view))

@@ -1,9 +1,11 @@
+from importlib import import_module
+
 from django.apps import AppConfig, apps
 from django.core.checks import register
 from django.core.signals import setting_changed
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.policies import logins
+from django_throttlekit.logins import policies as login_policies
 
 
 class ThrottlekitConfig(AppConfig):
@@ -16,6 +18,7 @@ class ThrottlekitConfig(AppConfig):
         from django_throttlekit.compat.testrunner import around_each_test
         from django_throttlekit.runtime import isolation, shutdown
 
+        import_module("django_throttlekit.runtime.changes")  # it connects its receivers
         around_each_test(isolation.run_test)
         register(checks.check, "throttlekit")
         register(checks.check_deployment, "throttlekit", deploy=True)
@@ -23,15 +26,15 @@ class ThrottlekitConfig(AppConfig):
         _install_guard()
         setting_changed.connect(_install_guard)
         if apps.is_installed("drf_spectacular"):
-            from django_throttlekit.operations import openapi
+            from django_throttlekit.support import spectacular
 
-            openapi.install()
+            spectacular.install()
 
 
 def _install_guard(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: object) -> None:
     if setting == "AUTHENTICATION_BACKENDS":
-        logins.take_guard_from_backends()
-        if logins.is_guarded():
+        login_policies.take_guard_from_backends()
+        if login_policies.is_guarded():
             from django_throttlekit.logins import receivers
 
             receivers.install()

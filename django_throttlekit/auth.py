@@ -3,10 +3,10 @@
 from django.http import HttpRequest
 from django.views.decorators.debug import sensitive_variables
 
-from django_throttlekit import runtime
 from django_throttlekit.logins.attempts import tries_left
 from django_throttlekit.logins.guard import LoginGuard
-from django_throttlekit.policies.logins import is_guarded
+from django_throttlekit.logins.policies import is_guarded
+from django_throttlekit.runtime import current_runtime
 
 __all__ = ["AllauthAdapterMixin", "LoginGuard", "tries_left"]
 
@@ -16,5 +16,5 @@ class AllauthAdapterMixin:
 
     @sensitive_variables("credentials")
     def pre_authenticate(self, request: HttpRequest, **credentials: object) -> None:
-        if not (is_guarded() and runtime.current().config.enabled):
+        if not (is_guarded() and current_runtime().config.enabled):
             super().pre_authenticate(request, **credentials)  # type: ignore[misc]

@@ -6,7 +6,6 @@ from typing import Any, cast
 from asgiref.sync import sync_to_async
 from django.http import HttpResponse
 
-from django_throttlekit import runtime
 from django_throttlekit.engine.outcome import Outcome, Violation
 from django_throttlekit.engine.pipeline import adecide
 from django_throttlekit.engine.plan import may_block
@@ -14,6 +13,7 @@ from django_throttlekit.engine.reservation import Reservation, needs_settling
 from django_throttlekit.policies import sharing
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy
+from django_throttlekit.runtime import Runtime, aready_runtime
 from django_throttlekit.web import headers, responses
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.scopes import Scope, ScopeRequest, request_for
@@ -48,21 +48,21 @@ class RateLimitMiddleware:
         if scope["type"] != "websocket":  # HTTP is for Django's middleware
             await self.inner(scope, receive, send)
             return
-        live = await runtime.aready()
+        runtime = await aready_runtime()
         request = request_for(scope, self.inner)
-        await _close_old_connections(live)
-        outcome = await adecide(live, RequestCaller(live.addressing, request), self.connect)
-        ours = headers.build(outcome, outcome.refusal, {}, live.config.headers)
+        await _close_old_connections(runtime)
+        outcome = await adecide(runtime, RequestCaller(runtime.addressing, request), self.connect)
+        ours = headers.build(outcome, outcome.refusal, {}, runtime.config.headers)
         if outcome.refusal:
             await receive()  # the client's `websocket.connect`
             await _refuse_handshake(request, send, outcome.refusal, ours)
-            await _close_old_connections(live)
+            await _close_old_connections(runtime)
             return
-        async with Reservation(live, outcome) as reservation:
+        async with Reservation(runtime, outcome) as reservation:
             # A socket can stay open for days, so only its slot waits for the end.
             await reservation.aadjust({charge.key: charge.cost for charge in reservation.charges})
-            await _close_old_connections(live)
-            caller = RequestCaller(live.addressing, request, settles=False)
+            await _close_old_connections(runtime)
+            caller = RequestCaller(runtime.addressing, request, settles=False)
             socket = _Socket(self, caller, reservation, receive, send, ours)
             await self.inner(scope, socket.receive, socket.send)
 
@@ -105,15 +105,15 @@ class _Socket:
             await self._send(message)
 
     async def _hit(self) -> Outcome:
-        live = await runtime.aready()
-        may_query = may_block(live.config, live.loader.snapshot, self._caller, self._bindings)
+        runtime = await aready_runtime()
+        may_query = may_block(runtime.config, runtime.loader.snapshot, self._caller, self._bindings)
         if may_query:
-            await _close_old_connections(live)
-        outcome = await adecide(live, self._caller, self._bindings)
+            await _close_old_connections(runtime)
+        outcome = await adecide(runtime, self._caller, self._bindings)
         if needs_settling(outcome.planned.charges):
-            await Reservation(live, outcome).aclose()
+            await Reservation(runtime, outcome).aclose()
         if may_query:
-            await _close_old_connections(live)
+            await _close_old_connections(runtime)
         return outcome
 
     async def _close(self, code: int, refusal: Violation) -> None:
@@ -127,12 +127,12 @@ class _Socket:
             await self._send({"type": "websocket.close", "code": code + 3000, "reason": reason})
 
 
-async def _close_old_connections(live: runtime.Runtime) -> None:
+async def _close_old_connections(runtime: Runtime) -> None:
     """Django does this around each request, and nothing does it around a socket's decisions.
 
     The project's callables run on one long-lived thread, which would keep a dead connection.
     """
-    await sync_to_async(live.close_old_connections)()
+    await sync_to_async(runtime.close_old_connections)()
 
 
 async def _refuse_handshake(

@@ -11,10 +11,10 @@ from typing import Any
 from django.conf import settings
 
 from django_throttlekit.errors import ConfigError, unknown
+from django_throttlekit.logins.policies import with_defaults
 from django_throttlekit.policies.addresses import Addressing, Network, parse_network
 from django_throttlekit.policies.hooks import Hook, is_hook
 from django_throttlekit.policies.keys import meta_name
-from django_throttlekit.policies.logins import with_defaults
 from django_throttlekit.policies.options import STORE_ERROR_MODES, choice, flag, items, whole
 from django_throttlekit.policies.policy import Policy
 

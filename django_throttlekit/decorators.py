@@ -13,7 +13,6 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.http import HttpRequest
 from django.utils.decorators import method_decorator
 
-from django_throttlekit import runtime
 from django_throttlekit.compat import ninja
 from django_throttlekit.compat.decorators import is_trial, serving_request
 from django_throttlekit.errors import ConfigError
@@ -21,6 +20,7 @@ from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.options import ALL, UNSAFE, read_options
 from django_throttlekit.policies.policy import Policy, with_rate
 from django_throttlekit.policies.typing import Options, RateOption
+from django_throttlekit.runtime import aready_runtime, ready_runtime
 from django_throttlekit.web import lifecycle
 from django_throttlekit.web.frameworks import handover_to, install_ninja
 from django_throttlekit.web.stacks import (
@@ -147,7 +147,7 @@ def _wrap(
             return call()
         if _is_applied(request, bindings):
             return call()
-        return lifecycle.serve(runtime.ready(), request, bindings, call, handover)
+        return lifecycle.serve(ready_runtime(), request, bindings, call, handover)
 
     return wrapper
 
@@ -162,7 +162,7 @@ def _awrap(
             return await call()
         if _is_applied(request, bindings):
             return await call()
-        return await lifecycle.aserve(await runtime.aready(), request, bindings, call, handover)
+        return await lifecycle.aserve(await aready_runtime(), request, bindings, call, handover)
 
     return wrapper
 

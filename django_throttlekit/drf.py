@@ -9,13 +9,13 @@ from rest_framework import throttling
 from rest_framework.request import Request
 from rest_framework.settings import api_settings
 
-from django_throttlekit import runtime
 from django_throttlekit.core.rates import DAY, MONTH, longest, parse_rates
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.policies import sharing, subjects
-from django_throttlekit.policies.addresses import Addressing, Client
+from django_throttlekit.policies.addresses import Addressing, ClientAddress
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy, in_code
+from django_throttlekit.runtime import current_runtime
 from django_throttlekit.web import restframework
 from django_throttlekit.web.headers import retry_after
 
@@ -214,6 +214,6 @@ def _behind(proxies: int, addressing: Addressing) -> Addressing:
     return replace(addressing, proxies=proxies, header="HTTP_X_FORWARDED_FOR")
 
 
-def _client(request: Request) -> Client:
-    addressing, proxies = runtime.current().addressing, api_settings.NUM_PROXIES
+def _client(request: Request) -> ClientAddress:
+    addressing, proxies = current_runtime().addressing, api_settings.NUM_PROXIES
     return (addressing if proxies is None else _behind(proxies, addressing)).client(request.META)

@@ -13,19 +13,17 @@ from typing import NoReturn
 from asgiref.sync import sync_to_async
 from django.http import HttpRequest
 
-from django_throttlekit import runtime
-from django_throttlekit.core.decision import Decision
+from django_throttlekit.core.decision import Decision, Usage
 from django_throttlekit.core.types import Op
-from django_throttlekit.core.usage import Usage
-from django_throttlekit.engine import accounts
+from django_throttlekit.engine import counters
 from django_throttlekit.engine.caller import Caller
 from django_throttlekit.engine.outcome import Outcome, RateLimited
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.engine.reservation import Reservation, needs_settling, read_cost
-from django_throttlekit.engine.waiting import Patience, Reserving
+from django_throttlekit.engine.waiting import Backoff, Reserving
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime import Runtime, aready_runtime, current_runtime, ready_runtime
 from django_throttlekit.web import frameworks, settlement
 from django_throttlekit.web.calls import find, prepare, prepare_account
 
@@ -43,11 +41,11 @@ def hit(
     tier: str | None = None,
 ) -> Decision:
     """Spend `cost` if every limit of the policy allows it, and otherwise nothing."""
-    live = runtime.ready()
-    caller, binding = prepare(live, policy, subject, cost, tier)
-    outcome = decide(live, caller, (binding,))
+    runtime = ready_runtime()
+    caller, binding = prepare(runtime, policy, subject, cost, tier)
+    outcome = decide(runtime, caller, (binding,))
     if needs_settling(outcome.planned.charges):
-        _reservation(live, caller, binding, outcome).close()
+        _reservation(runtime, caller, binding, outcome).close()
     return _decision(outcome, binding)
 
 
@@ -58,11 +56,11 @@ async def ahit(
     *,
     tier: str | None = None,
 ) -> Decision:
-    live = await runtime.aready()
-    caller, binding = prepare(live, policy, subject, cost, tier)
-    outcome = await adecide(live, caller, (binding,))
+    runtime = await aready_runtime()
+    caller, binding = prepare(runtime, policy, subject, cost, tier)
+    outcome = await adecide(runtime, caller, (binding,))
     if needs_settling(outcome.planned.charges):
-        await _reservation(live, caller, binding, outcome).aclose()
+        await _reservation(runtime, caller, binding, outcome).aclose()
     return _decision(outcome, binding)
 
 
@@ -74,9 +72,9 @@ def peek(
     tier: str | None = None,
 ) -> Decision:
     """What `hit` would say, spending nothing."""
-    live = runtime.ready()
-    caller, binding = prepare(live, policy, subject, cost, tier, any_method=True)
-    return _decision(decide(live, caller, (binding,), Op.PEEK), binding)
+    runtime = ready_runtime()
+    caller, binding = prepare(runtime, policy, subject, cost, tier, any_method=True)
+    return _decision(decide(runtime, caller, (binding,), Op.PEEK), binding)
 
 
 async def apeek(
@@ -86,9 +84,9 @@ async def apeek(
     *,
     tier: str | None = None,
 ) -> Decision:
-    live = await runtime.aready()
-    caller, binding = prepare(live, policy, subject, cost, tier, any_method=True)
-    return _decision(await adecide(live, caller, (binding,), Op.PEEK), binding)
+    runtime = await aready_runtime()
+    caller, binding = prepare(runtime, policy, subject, cost, tier, any_method=True)
+    return _decision(await adecide(runtime, caller, (binding,), Op.PEEK), binding)
 
 
 def reserve(
@@ -100,17 +98,17 @@ def reserve(
     timeout: float = 0,
 ) -> Reservation:
     """Spend `cost` and take a slot, waiting up to `timeout` seconds, or raise RateLimited."""
-    patience = Patience(timeout)
+    backoff = Backoff(timeout)
     while True:
-        live = runtime.ready()
-        caller, binding = prepare(live, policy, subject, cost, tier, settles=True)
-        caller.waiting = patience.remains
-        outcome = decide(live, caller, (binding,))
+        runtime = ready_runtime()
+        caller, binding = prepare(runtime, policy, subject, cost, tier, settles=True)
+        caller.waiting = backoff.remains
+        outcome = decide(runtime, caller, (binding,))
         if not outcome.refusal:
-            return _reservation(live, caller, binding, outcome)
-        if not patience.remains:
+            return _reservation(runtime, caller, binding, outcome)
+        if not backoff.remains:
             _raise(outcome)
-        time.sleep(patience.pause_after(outcome.refusal))
+        time.sleep(backoff.pause_after(outcome.refusal))
 
 
 def areserve(
@@ -122,36 +120,36 @@ def areserve(
     timeout: float = 0,
 ) -> Reserving:
     async def coming() -> Reservation:
-        patience = Patience(timeout)
+        backoff = Backoff(timeout)
         while True:
-            live = await runtime.aready()
-            caller, binding = prepare(live, policy, subject, cost, tier, settles=True)
-            caller.waiting = patience.remains
-            outcome = await adecide(live, caller, (binding,))
+            runtime = await aready_runtime()
+            caller, binding = prepare(runtime, policy, subject, cost, tier, settles=True)
+            caller.waiting = backoff.remains
+            outcome = await adecide(runtime, caller, (binding,))
             if not outcome.refusal:
-                return _reservation(live, caller, binding, outcome)
-            if not patience.remains:
+                return _reservation(runtime, caller, binding, outcome)
+            if not backoff.remains:
                 _raise(outcome)
-            await asyncio.sleep(patience.pause_after(outcome.refusal))
+            await asyncio.sleep(backoff.pause_after(outcome.refusal))
 
     return Reserving(coming())
 
 
 def settle(policy: Policy | str, request: HttpRequest, cost: int) -> None:
     """Give the true cost of what an entry point has charged this request under a policy."""
-    for reservation, costs in _true_costs(runtime.current(), policy, request, cost):
+    for reservation, costs in _true_costs(current_runtime(), policy, request, cost):
         reservation.adjust(costs, judged=False)
 
 
 async def asettle(policy: Policy | str, request: HttpRequest, cost: int) -> None:
-    for reservation, costs in _true_costs(runtime.current(), policy, request, cost):
+    for reservation, costs in _true_costs(current_runtime(), policy, request, cost):
         await reservation.aadjust(costs, judged=False)
 
 
 def usage(policy: Policy | str, subject: object = None, *, tier: str | None = None) -> list[Usage]:
     """What the subject has used of each rate, the shortest first. It spends nothing."""
-    live = runtime.ready()
-    return accounts.usage(live, *prepare_account(live, policy, subject, tier))
+    runtime = ready_runtime()
+    return counters.usage(runtime, *prepare_account(runtime, policy, subject, tier))
 
 
 async def ausage(
@@ -169,9 +167,9 @@ def grant(
     tier: str | None = None,
 ) -> bool:
     """Add to the present period of the policy's longest quota. False for a repeated `reference`."""
-    live = runtime.ready()
-    caller, binding = prepare_account(live, policy, subject, tier, grants=True)
-    return accounts.grant(live, caller, binding, amount, reference)
+    runtime = ready_runtime()
+    caller, binding = prepare_account(runtime, policy, subject, tier, grants=True)
+    return counters.grant(runtime, caller, binding, amount, reference)
 
 
 async def agrant(
@@ -187,8 +185,8 @@ async def agrant(
 
 def reset(policy: Policy | str, subject: object = None) -> bool:
     """Forget what the subject has spent, and its penalty. False if the store is down."""
-    live = runtime.ready()
-    return accounts.reset(live, *prepare(live, policy, subject, 0, None, any_method=True))
+    runtime = ready_runtime()
+    return counters.reset(runtime, *prepare(runtime, policy, subject, 0, None, any_method=True))
 
 
 async def areset(policy: Policy | str, subject: object = None) -> bool:
@@ -200,9 +198,11 @@ def _decision(outcome: Outcome, binding: Binding) -> Decision:
     return replace(decision, policy=binding.name) if decision.policy is None else decision
 
 
-def _reservation(live: Runtime, caller: Caller, binding: Binding, outcome: Outcome) -> Reservation:
+def _reservation(
+    runtime: Runtime, caller: Caller, binding: Binding, outcome: Outcome
+) -> Reservation:
     outcome = outcome._replace(decision=_decision(outcome, binding))
-    return Reservation(live, outcome, in_request=caller.request is not None)
+    return Reservation(runtime, outcome, in_request=caller.request is not None)
 
 
 def _raise(outcome: Outcome) -> NoReturn:
@@ -211,15 +211,15 @@ def _raise(outcome: Outcome) -> NoReturn:
 
 
 def _true_costs(
-    live: Runtime, policy: Policy | str, request: HttpRequest, cost: int
+    runtime: Runtime, policy: Policy | str, request: HttpRequest, cost: int
 ) -> list[tuple[Reservation, dict[str, int]]]:
     if not hasattr(request, "META"):
         raise TypeError("limiter.settle takes a request. Elsewhere, settle a limiter.reserve().")
-    binding, cost = Binding(find(live, policy)), read_cost(cost)
-    found = live.loader.snapshot.policy(binding.policy)
+    binding, cost = Binding(find(runtime, policy)), read_cost(cost)
+    found = runtime.loader.snapshot.policy(binding.policy)
     if (due := settlement.true_costs(request, binding.name, cost)) is not None:
         return due
     applies = found and (not found.methods or request.method in found.methods)
-    if applies and live.config.enabled and not live.addressing.client(request.META).exempt:
+    if applies and runtime.config.enabled and not runtime.addressing.client(request.META).exempt:
         raise ValueError(f"No entry point has applied the policy {binding.name!r} to this request.")
     return []

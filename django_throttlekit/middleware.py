@@ -10,12 +10,11 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
 
-from django_throttlekit import runtime
 from django_throttlekit.core.decision import UNLIMITED
 from django_throttlekit.engine.outcome import RateLimited
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime
-from django_throttlekit.web import lifecycle, serving, urls
+from django_throttlekit.runtime import Runtime, aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.web import current_request, lifecycle, urls
 from django_throttlekit.web.frameworks import expect_rate_limited, handover_to
 from django_throttlekit.web.state import RequestState, enter, publish, state_of
 
@@ -24,7 +23,7 @@ class RateLimitMiddleware:
     sync_capable = async_capable = True
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
-        runtime.current().at_start_up()
+        current_runtime().at_start_up()
         next(urls.routes(), None)  # loads the URLconf, and so the frameworks that it uses
         expect_rate_limited()
         self.get_response = get_response
@@ -35,26 +34,26 @@ class RateLimitMiddleware:
     def __call__(self, request: HttpRequest) -> HttpResponseBase | Awaitable[HttpResponseBase]:
         if self._async:
             return self._acall(request)
-        token = serving.current.set(request)
+        token = current_request.current.set(request)
         try:
-            return serving.finish(request, self._serve(request))
+            return current_request.finish(request, self._serve(request))
         finally:
-            serving.current.reset(token)
+            current_request.current.reset(token)
 
     async def _acall(self, request: HttpRequest) -> HttpResponseBase:
-        token = serving.current.set(request)
+        token = current_request.current.set(request)
         try:
-            return serving.finish(request, await self._aserve(request))
+            return current_request.finish(request, await self._aserve(request))
         finally:
-            serving.current.reset(token)
+            current_request.current.reset(token)
 
     def _serve(self, request: HttpRequest) -> HttpResponseBase:
-        live = runtime.ready()
-        work, response = _work(live, request), None
+        runtime = ready_runtime()
+        work, response = _work(runtime, request), None
         try:
             if work:
                 view = partial(self.get_response, request)
-                response = lifecycle.serve(live, request, work.bindings, view, work.handover)
+                response = lifecycle.serve(runtime, request, work.bindings, view, work.handover)
             else:
                 response = self.get_response(request)
         finally:
@@ -63,12 +62,14 @@ class RateLimitMiddleware:
         return response
 
     async def _aserve(self, request: HttpRequest) -> HttpResponseBase:
-        live = await runtime.aready()
-        work, response = _work(live, request), None
+        runtime = await aready_runtime()
+        work, response = _work(runtime, request), None
         try:
             if work:
                 view = partial(self._aview, request)
-                response = await lifecycle.aserve(live, request, work.bindings, view, work.handover)
+                response = await lifecycle.aserve(
+                    runtime, request, work.bindings, view, work.handover
+                )
             else:
                 response = await self.get_response(request)
         finally:
@@ -94,7 +95,7 @@ class RateLimitMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
         if isinstance(error, RateLimited):
-            state, _ = enter(runtime.current(), request)
+            state, _ = enter(current_runtime(), request)
             return lifecycle.refuse(state, state.add_raised(error))
         if known := state_of(request):
             known.raised = error  # Django makes a response of it before `serve` could see it
@@ -106,10 +107,10 @@ class _Work(NamedTuple):
     handover: lifecycle.Handover | None  # the way to defer them, if that may be needed
 
 
-def _work(live: Runtime, request: HttpRequest) -> _Work | None:
-    known, snapshot = request.__dict__, live.loader.snapshot
+def _work(runtime: Runtime, request: HttpRequest) -> _Work | None:
+    known, snapshot = request.__dict__, runtime.loader.snapshot
     publish(request, UNLIMITED, limited=False)
-    if not live.config.enabled:
+    if not runtime.config.enabled:
         return None
     bindings = urls.bindings_at(snapshot.router, request.path_info, known.get("urlconf"))
     if not (compiled := snapshot.compiled(bindings)).has_work:

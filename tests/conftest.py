@@ -9,9 +9,10 @@ from django.core import checks
 from django.test import AsyncClient, Client
 from django.urls import path
 
-from django_throttlekit import drf, errors, runtime
+from django_throttlekit import drf, errors
 from django_throttlekit.policies import sharing
 from django_throttlekit.policies.policy import Policy, in_code
+from django_throttlekit.runtime import discard_runtime, lifetime
 from django_throttlekit.signals import threshold_reached
 from django_throttlekit.stores import selection
 from django_throttlekit.stores.memory import MemoryStore
@@ -92,10 +93,10 @@ def configure(settings, tmp_path):
 @pytest.fixture
 def production(monkeypatch, configure, transactional_db):
     """As outside a test runner: the embedded store, background threads, remembered denials."""
-    monkeypatch.setattr(runtime.lifetime, "under_test", lambda: False)
+    monkeypatch.setattr(lifetime, "under_test", lambda: False)
     monkeypatch.setattr(selection, "_memory", MemoryStore())
     yield
-    runtime.discard()
+    discard_runtime()
 
 
 @pytest.fixture

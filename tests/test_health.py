@@ -9,11 +9,11 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from django_throttlekit import limiter, runtime
+from django_throttlekit import limiter
 from django_throttlekit.models import Denial, Host, StoredPolicy
-from django_throttlekit.operations import health
-from django_throttlekit.runtime import hosts
+from django_throttlekit.runtime import current_runtime, hosts
 from django_throttlekit.stores.embedded import EmbeddedStore
+from django_throttlekit.support import health
 from tests.support.servers import free_port, wait_for
 
 pytestmark = pytest.mark.django_db
@@ -161,7 +161,7 @@ def test_containers_that_share_a_volume_are_not_two_hosts(serve):
 
 def test_a_worker_leaves_its_trace_only_once_it_has_traffic(production, monkeypatch, client):
     monkeypatch.setattr(hosts, "FIRST", 0)
-    runtime.current().writer.write()
+    current_runtime().writer.write()
     assert not Host.objects.exists()
     client.get("/ok/")
     wait_for(Host.objects.exists)

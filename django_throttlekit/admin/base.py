@@ -15,7 +15,7 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.views.decorators.debug import sensitive_post_parameters
 
-from django_throttlekit.operations import health
+from django_throttlekit.support import health
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

@@ -7,15 +7,18 @@ from django import forms
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit import runtime
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import MAX_QUOTA, parse_duration
 from django_throttlekit.models import Override
-from django_throttlekit.operations import clients, inventory, overrides, quotas, resets, standing
-from django_throttlekit.operations.clients import Client
-from django_throttlekit.operations.override_states import describe, state
-from django_throttlekit.operations.targets import Target
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.overrides import editing
+from django_throttlekit.overrides.effects import describe, state
+from django_throttlekit.policies import inventory
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.support import client_status, clients, resets
+from django_throttlekit.support.clients import Client
+from django_throttlekit.support.targets import Target
 
 
 class Done(NamedTuple):
@@ -52,7 +55,7 @@ class Reset(Action):
             spent = resets.reset_clients([[Target(subject)]], policy or None)
         else:
             spent = resets.reset_clients(
-                [self.client.targets], also=standing.counted_as(self.client)
+                [self.client.targets], also=client_status.counted_as(self.client)
             )
         if spent is None:
             return Done(str(resets.STORE_DOWN), changed=False)
@@ -84,7 +87,7 @@ class AddOverride(Action):
 
     def __init__(self, client: Client, data: Any = None) -> None:
         super().__init__(client, data)
-        policies = inventory.in_force(runtime.current().loader.snapshot)
+        policies = inventory.in_force(current_runtime().loader.snapshot)
         names = dict.fromkeys(policy.name for policy in policies)
         field: Any = self.fields["policy"]
         field.choices = [("", _("All policies")), *((name, name) for name in names)]
@@ -97,7 +100,7 @@ class AddOverride(Action):
 
     def run(self) -> Done:
         data = self.cleaned_data
-        override, created = overrides.put(
+        override, created = editing.put(
             self.client.target,
             data["action"],
             policy=data["policy"],

@@ -13,13 +13,15 @@ from django_throttlekit.admin import history
 from django_throttlekit.admin.base import SinglePage
 from django_throttlekit.admin.client_actions import ACTIONS, Action
 from django_throttlekit.admin.links import page_url, subject_links
-from django_throttlekit.operations import clients, overrides, quotas, standing
-from django_throttlekit.operations.clients import Client
-from django_throttlekit.operations.holds import wait_until
-from django_throttlekit.operations.names import names
-from django_throttlekit.operations.override_states import states
-from django_throttlekit.operations.standing import Standing
-from django_throttlekit.operations.targets import Target
+from django_throttlekit.overrides import editing
+from django_throttlekit.overrides.effects import states
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.support import client_status, clients
+from django_throttlekit.support.client_status import Standing
+from django_throttlekit.support.clients import Client
+from django_throttlekit.support.denial_reasons import wait_until
+from django_throttlekit.support.names import names
+from django_throttlekit.support.targets import Target
 
 _DENIALS, _PERIODS, _OVERRIDES = 10, 24, 50  # the most rows of each table
 
@@ -77,7 +79,7 @@ class ClientAdmin(SinglePage):
             self.log_addition(request, done.added, done.words)
         if done.deleted:
             self.log_deletions(request, [done.deleted])  # type: ignore[arg-type]
-        after = standing.of(form.client) if form.frees else None
+        after = client_status.of(form.client) if form.frees else None
         still = after.sentences() if after and (after.holds or after.lockouts) else []
         level = messages.SUCCESS if done.changed and not still else messages.WARNING
         messages.add_message(request, level, " ".join([done.words, *still]))
@@ -86,7 +88,7 @@ class ClientAdmin(SinglePage):
         return True
 
     def _page(self, request: HttpRequest, client: Client, bound: dict[str, Action]) -> HttpResponse:
-        now = standing.of(client)
+        now = client_status.of(client)
         forms: dict[str, Any] = {
             name: bound[name] if name in bound else kind(client)
             for name, kind in ACTIONS.items()
@@ -116,9 +118,9 @@ class ClientAdmin(SinglePage):
 def _tables(request: HttpRequest, now: Standing) -> dict[str, object]:
     client, denials = now.client, now.denials[:_DENIALS]
     periods = list(quotas.periods(client.subjects)[:_PERIODS])
-    related = overrides.covering([*client.targets, *(Target(hold.subject) for hold in now.holds)])
-    if client.user or overrides.network_in(client.subject):  # also those on a part of the client
-        related |= models.Override.objects.filter(overrides.search(client.subject))
+    related = editing.covering([*client.targets, *(Target(hold.subject) for hold in now.holds)])
+    if client.user or editing.network_in(client.subject):  # also those on a part of the client
+        related |= models.Override.objects.filter(editing.search(client.subject))
     rules = list(related.order_by("-pk")[:_OVERRIDES])
     parts = client.subject.split("+") if "+tenant:" not in client.subject else []
     rows: list[Any] = [*now.meters, *now.lockouts, *denials, *rules]
@@ -131,7 +133,7 @@ def _tables(request: HttpRequest, now: Standing) -> dict[str, object]:
         "meters": [(m, links[m.subject], m.ends and wait_until(m.ends)) for m in now.meters],
         "lockouts": [(hold, links[hold.subject]) for hold in now.lockouts],
         "overrides": [
-            (row, links[row.subject], state, row.expires_at and overrides.showable(row.expires_at))
+            (row, links[row.subject], state, row.expires_at and editing.showable(row.expires_at))
             for row, state in zip(rules, states(rules), strict=True)
         ],
         "periods": periods,

@@ -11,18 +11,19 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.formats import date_format
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit import runtime
 from django_throttlekit.admin.base import SinglePage
 from django_throttlekit.admin.links import page_url, subject_links
+from django_throttlekit.audit import summaries, totals_report
+from django_throttlekit.audit.export import local
+from django_throttlekit.audit.summaries import REFUSED, Count, bound
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.models import Dashboard, Denial
-from django_throttlekit.operations import inventory, quotas, totals
-from django_throttlekit.operations.export import local
-from django_throttlekit.runtime import summaries
-from django_throttlekit.runtime.database import moment
-from django_throttlekit.runtime.summaries import REFUSED, Count, bound
+from django_throttlekit.policies import inventory
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.runtime import Runtime, current_runtime
 from django_throttlekit.stores.base import PROBE, Busy, StoreError
 
 
@@ -78,7 +79,7 @@ class DashboardAdmin(SinglePage):
 
     def respond(self, request: HttpRequest) -> HttpResponse:
         chosen = asked if (asked := request.GET.get("period", "")) in _PERIODS else "day"
-        period, live = _PERIODS[chosen], runtime.current()
+        period, runtime = _PERIODS[chosen], current_runtime()
         now = clock.now() // MINUTE * MINUTE
         span = Span(now - period.length, now + MINUTE, page_url(request, "denial"))
         sums = summaries.between(span.start, span.end, by_minute=period.bar < summaries.SPAN)
@@ -94,10 +95,10 @@ class DashboardAdmin(SinglePage):
             policies=_policies(span, counts, period),
             subjects=[(links[subject], figure) for subject, figure in top.items()],
             nearest=[(links[row.subject], row) for row in nearest],
-            trials=_trials(span, counts, live),
-            store=_store(live),
-            enabled=live.config.enabled,
-            client=live.addressing.client(request.META),
+            trials=_trials(span, counts, runtime),
+            store=_store(runtime),
+            enabled=runtime.config.enabled,
+            client=runtime.addressing.client(request.META),
             client_search=page_url(request, "client"),
         )
 
@@ -140,7 +141,7 @@ def _by_policy(counts: list[Count], outcome: str) -> Counter[str]:
 def _policies(span: Span, counts: list[Count], period: Period) -> list[dict[str, Any]]:
     """Those that denied the most come first, and then the busiest."""
     refused, flagged = _by_policy(counts, "refused"), _by_policy(counts, "flagged")
-    seen = totals.lately(period.length)
+    seen = totals_report.lately(period.length)
     names = sorted(
         {*refused, *flagged, *seen},
         key=lambda name: (-refused[name], -seen[name].requests if name in seen else 0, name),
@@ -164,8 +165,8 @@ def _top_subjects(span: Span, likely: Counter[str]) -> dict[str, Figure]:
     return {who: span.figure(int(total), "refused", subject=who) for who, total in sums}
 
 
-def _trials(span: Span, counts: list[Count], live: runtime.Runtime) -> list[dict[str, Any]]:
-    sums = Counter({p.name: 0 for p in inventory.in_force(live.loader.snapshot) if p.dry_run})
+def _trials(span: Span, counts: list[Count], runtime: Runtime) -> list[dict[str, Any]]:
+    sums = Counter({p.name: 0 for p in inventory.in_force(runtime.loader.snapshot) if p.dry_run})
     sums.update(_by_policy(counts, "dry_run"))
     trials = []
     for name, requests in sums.most_common(_TOP):
@@ -182,8 +183,8 @@ def _trials(span: Span, counts: list[Count], live: runtime.Runtime) -> list[dict
     return trials
 
 
-def _store(live: runtime.Runtime) -> dict[str, Any]:
-    breaker = live.stores.primary
+def _store(runtime: Runtime) -> dict[str, Any]:
+    breaker = runtime.stores.primary
     with suppress(StoreError, Busy):  # the breaker keeps the error
         breaker.run(Op.HIT, [Charge("dashboard", PROBE)])
     changes = [(moment(int(at * 1000)), error) for at, error in list(breaker.changes)]
@@ -191,6 +192,6 @@ def _store(live: runtime.Runtime) -> dict[str, Any]:
         "name": breaker.store.name,
         "reach": _REACH[breaker.store.reach],
         "error": breaker.error,
-        "on_error": live.config.on_store_error,
+        "on_error": runtime.config.on_store_error,
         "changes": changes[::-1],
     }

@@ -12,15 +12,17 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.admin import history
 from django_throttlekit.admin.base import Page
+from django_throttlekit.audit import denial_search, export
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.models import Denial
-from django_throttlekit.operations import clients, denials, export, overrides, resets, standing
-from django_throttlekit.operations.names import names
-from django_throttlekit.operations.override_states import states
-from django_throttlekit.operations.targets import Target, of_subject
+from django_throttlekit.overrides import editing
+from django_throttlekit.overrides.effects import states
 from django_throttlekit.policies import subjects
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.support import client_status, clients, resets
+from django_throttlekit.support.names import names
+from django_throttlekit.support.targets import Target, of_subject
 
 MAX_ACTED_ON = 1000
 _MAX_CHECKED = 10  # after a reset, so many clients are looked at for what still holds them
@@ -71,7 +73,7 @@ class DenialActions(Page):
         for subject in sorted({denial.subject for denial in self._chosen(request, queryset)}):
             try:
                 of_subject("" if subject == subjects.GLOBAL else subject)
-                block, created = overrides.put(Target(subject), "block", expires_at=end, note=note)
+                block, created = editing.put(Target(subject), "block", expires_at=end, note=note)
             except (ValueError, ValidationError):
                 words = gettext("%s stands for many clients, and is left alone.")
                 messages.warning(request, words % subject)
@@ -93,7 +95,7 @@ class DenialActions(Page):
 
     @admin.action(description=_("Export as CSV"), permissions=["export"])
     def export_csv(self, request: HttpRequest, queryset: Any) -> StreamingHttpResponse:
-        chunks = export.csv_chunks([*denials.FIELDS, "name"], _records(queryset))
+        chunks = export.csv_chunks([*denial_search.FIELDS, "name"], _records(queryset))
         disposition = {"Content-Disposition": 'attachment; filename="denials.csv"'}
         return StreamingHttpResponse(chunks, export.CONTENT_TYPE, headers=disposition)
 
@@ -102,17 +104,24 @@ def _records(queryset: Any) -> Iterator[list[object]]:
     """Each row's `FIELDS`, with its user by name, and then its subject's name."""
     coming = queryset.iterator()
     while batch := list(islice(coming, _NAMES_AT_ONCE)):
-        named = names(subject for row in batch for subject in (row.subject, denials.user_of(row)))
+        named = names(
+            subject for row in batch for subject in (row.subject, denial_search.user_of(row))
+        )
         for row in batch:
-            cells = {field: getattr(row, field) for field in denials.FIELDS}
-            yield [*{**cells, "user": named[denials.user_of(row)]}.values(), named[row.subject]]
+            cells = {field: getattr(row, field) for field in denial_search.FIELDS}
+            yield [
+                *{**cells, "user": named[denial_search.user_of(row)]}.values(),
+                named[row.subject],
+            ]
 
 
 def _still_refused(chosen: list[Denial]) -> Iterator[str]:
-    people = list(dict.fromkeys(denials.user_of(denial) or denial.subject for denial in chosen))
+    people = list(
+        dict.fromkeys(denial_search.user_of(denial) or denial.subject for denial in chosen)
+    )
     for subject in people[:_MAX_CHECKED]:
         try:
-            after = standing.of(clients.load(Target(subject)))
+            after = client_status.of(clients.load(Target(subject)))
         except ValueError:  # the row of denials for which there was no room
             continue
         if after.holds or after.lockouts:

@@ -18,8 +18,8 @@ from django_throttlekit.admin.denial_actions import DenialActions
 from django_throttlekit.admin.filters import OutcomeFilter, PolicyFilter, SpanFilter, SpanForm
 from django_throttlekit.admin.links import subject_links
 from django_throttlekit.admin.search import SearchPage
+from django_throttlekit.audit import denial_search, export
 from django_throttlekit.models import Denial
-from django_throttlekit.operations import denials, export
 
 MAX_COUNTED = 10_000
 
@@ -55,7 +55,7 @@ class DenialAdmin(SearchPage, DenialActions, ReadOnlyPage):
     change_list_template = "throttlekit/admin/denials.html"
     list_display = ["when", "client", "limit", "outcome", "count"]
     list_filter = [OutcomeFilter, SpanFilter, PolicyFilter]
-    fields = ["client", *denials.FIELDS]
+    fields = ["client", *denial_search.FIELDS]
     readonly_fields = ["client"]
     search_fields = ["subject"]
     search_help_text = _(
@@ -103,13 +103,17 @@ class DenialAdmin(SearchPage, DenialActions, ReadOnlyPage):
         return super().changelist_view(request, {**context, **(extra_context or {})})
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
-        found = queryset.filter(denials.search(search_term)) if search_term.strip() else queryset
+        found = (
+            queryset.filter(denial_search.search(search_term)) if search_term.strip() else queryset
+        )
         return found, False
 
 
 def _add_links(request: HttpRequest, rows: Iterable[Any]) -> None:
     """For each row: its subject, and then its user and its address if they say something new."""
-    every = [(row, (row.subject, denials.user_of(row), row.ip and f"ip:{row.ip}")) for row in rows]
+    every = [
+        (row, (row.subject, denial_search.user_of(row), row.ip and f"ip:{row.ip}")) for row in rows
+    ]
     links = subject_links(request, {each for _row, own in every for each in own if each})
     for row, own in every:
         row.links = [links[subject] for subject in dict.fromkeys(own) if subject]

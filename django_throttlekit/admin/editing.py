@@ -10,8 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
 from django_throttlekit.admin.base import ModelForm, Page
-from django_throttlekit.operations.policy_text import tidy
-from django_throttlekit.operations.turns import turn
+from django_throttlekit.policies.editing.policy_text import tidy
+from django_throttlekit.runtime.edit_lock import turn
 
 
 def shown_by(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,14 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit import runtime
 from django_throttlekit.admin.base import SinglePage
 from django_throttlekit.admin.links import subject_links
 from django_throttlekit.models import Explanation
-from django_throttlekit.operations import targets
-from django_throttlekit.operations.explain import explain
-from django_throttlekit.operations.override_states import describe
+from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.support import targets
+from django_throttlekit.support.explain import explain
 
 
 class ExplainForm(forms.Form):
@@ -42,7 +42,7 @@ class ExplanationAdmin(SinglePage):
 
     def respond(self, request: HttpRequest) -> HttpResponse:
         # By POST, which keeps a key's value out of access logs.
-        own = runtime.current().addressing.client(request.META).text
+        own = current_runtime().addressing.client(request.META).text
         form = ExplainForm(request.POST or None, initial={"ip": own})
         if not form.is_valid():
             return self.render(request, form=form)
@@ -63,5 +63,5 @@ class ExplanationAdmin(SinglePage):
             found=found,
             lines=lines,
             blocked=[links[s] for s in blocked],
-            store_down=runtime.current().stores.primary.error,
+            store_down=current_runtime().stores.primary.error,
         )

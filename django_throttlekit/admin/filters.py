@@ -11,14 +11,14 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit import runtime
+from django_throttlekit.audit.export import local
+from django_throttlekit.audit.summaries import REFUSED
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.models import Denial
-from django_throttlekit.operations import inventory
-from django_throttlekit.operations.export import local
-from django_throttlekit.runtime.database import moment
-from django_throttlekit.runtime.summaries import REFUSED
+from django_throttlekit.policies import inventory
+from django_throttlekit.runtime import current_runtime
 
 _SPANS = {HOUR: _("Last hour"), DAY: _("Last 24 hours"), 7 * DAY: _("Last 7 days")}
 
@@ -36,7 +36,7 @@ class PolicyFilter(_TextFilter):
     title, parameter_name = _("policy"), "policy"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        names = {policy.name for policy in inventory.in_force(runtime.current().loader.snapshot)}
+        names = {policy.name for policy in inventory.in_force(current_runtime().loader.snapshot)}
         return [(name, name) for name in sorted({*names, *filter(None, [self.value()])})]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:

@@ -9,8 +9,8 @@ from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from django_throttlekit.operations.names import names
-from django_throttlekit.runtime.audit import OTHERS
+from django_throttlekit.audit.denial_buffer import OTHERS
+from django_throttlekit.support.names import names
 
 
 def page_url(request: Any, model: str, **query: object) -> str:

@@ -11,11 +11,12 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.admin.editing import EditForm
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import parse_duration
-from django_throttlekit.operations import overrides, targets
-from django_throttlekit.operations.override_states import describe
-from django_throttlekit.operations.policy_text import tidy
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.overrides import editing
+from django_throttlekit.overrides.effects import describe
+from django_throttlekit.policies.editing.policy_text import tidy
+from django_throttlekit.support import targets
 
 DOUBLE_CLICK = timedelta(seconds=10)
 
@@ -83,7 +84,7 @@ class OverrideForm(EditForm):
         if self.instance.pk:
             self.initial.update(kind="subject", who=self.instance.subject)
         if self.instance.expires_at:
-            self.initial["expires_at"] = overrides.showable(self.instance.expires_at)
+            self.initial["expires_at"] = editing.showable(self.instance.expires_at)
         self._conflict = []
         if self.instance.pk and "action" in self.fields:  # a viewer's form has no inputs
             self._present = self._as_inputs()
@@ -123,7 +124,7 @@ class OverrideForm(EditForm):
         if "action" in data and "rate" in data:
             override.action, override.rate = data["action"], data["rate"]
         try:
-            overrides.validate(override, self._before)
+            editing.validate(override, self._before)
         except forms.ValidationError as error:
             for field, reasons in error.error_dict.items():
                 self.add_error("who" if field == "subject" else field, reasons)

@@ -16,9 +16,9 @@ from django_throttlekit.admin.links import subject_links
 from django_throttlekit.admin.override_form import DOUBLE_CLICK, OverrideForm
 from django_throttlekit.admin.search import SearchPage
 from django_throttlekit.models import Override
-from django_throttlekit.operations import override_states, overrides
-from django_throttlekit.operations.override_states import describe
-from django_throttlekit.operations.targets import Target
+from django_throttlekit.overrides import editing, effects
+from django_throttlekit.overrides.effects import describe
+from django_throttlekit.support.targets import Target
 
 _FEW = 500  # rows
 
@@ -48,7 +48,7 @@ class OverrideAdmin(EditPage, SearchPage):
 
     @admin.display(description=_("expires"), ordering="expires_at")
     def ends(self, override: Override) -> object:
-        return overrides.showable(override.expires_at) if override.expires_at else _("No end")
+        return editing.showable(override.expires_at) if override.expires_at else _("No end")
 
     @admin.display(description=_("state"))
     def state(self, row: Any) -> str:
@@ -58,14 +58,14 @@ class OverrideAdmin(EditPage, SearchPage):
         changelist = super().get_changelist_instance(request)
         rows = list(changelist.result_list)
         links = subject_links(request, (row.subject for row in rows))
-        for row, state in zip(rows, override_states.states(rows), strict=True):
+        for row, state in zip(rows, effects.states(rows), strict=True):
             row.found, row.client_link = state, links[row.subject]
         return changelist
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, _duplicates = super().get_search_results(request, queryset, search_term)
         if text := search_term.replace("\0", "").strip():
-            found |= queryset.filter(overrides.search(text) | Q(subject=text))
+            found |= queryset.filter(editing.search(text) | Q(subject=text))
             # No index serves a search of notes, so the count and the page share one scan.
             if len(few := list(found.order_by().values_list("pk", flat=True)[:_FEW])) < _FEW:
                 found = queryset.filter(pk__in=few)
@@ -81,21 +81,21 @@ class OverrideAdmin(EditPage, SearchPage):
     ) -> Any:
         # A form with errors has left its values on the instance.
         if saved := context["original"] and Override.objects.get(pk=context["original"].pk):
-            context["state"] = override_states.state(saved)
+            context["state"] = effects.state(saved)
             context["client"] = subject_links(request, [saved.subject])[saved.subject]
         return super().render_change_form(request, context, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         done = ""
         if not change:
-            kept, created = overrides.add(obj)
+            kept, created = editing.add(obj)
             obj.pk, obj.expires_at = kept.pk, kept.expires_at
             form.repeats = not created and timezone.now() - kept.created_at < DOUBLE_CLICK
             done = gettext("Saved: %s.") if created else gettext("It was there already: %s.")
         elif form.has_changed():
             obj.save()
             done = gettext("Saved: %s.")
-        self.report(request, done and done % describe(obj.rule()), override_states.state(obj).notes)
+        self.report(request, done and done % describe(obj.rule()), effects.state(obj).notes)
 
     def construct_change_message(
         self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
@@ -115,5 +115,5 @@ class OverrideAdmin(EditPage, SearchPage):
 
     def _warn_of_blocks(self, request: HttpRequest, deleted: Sequence[Override]) -> None:
         freed = [Target(row.subject, row.alias) for row in deleted if row.action == "block"]
-        for sentence in override_states.still_blocked(freed):
+        for sentence in effects.still_blocked(freed):
             messages.warning(request, sentence)

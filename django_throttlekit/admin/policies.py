@@ -10,11 +10,13 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.admin.editing import EditPage, shown_by
 from django_throttlekit.admin.policy_form import PolicyForm, stamp
+from django_throttlekit.audit import totals_report
 from django_throttlekit.models import Override, StoredPolicy
-from django_throttlekit.operations import inventory, policies, policy_edits, totals
-from django_throttlekit.operations.policy_changes import changes, counts_afresh
-from django_throttlekit.operations.turns import turn
+from django_throttlekit.policies import inventory
+from django_throttlekit.policies.editing import listing, policy_edits
+from django_throttlekit.policies.editing.policy_changes import changes, counts_afresh
 from django_throttlekit.policies.snapshot import Row
+from django_throttlekit.runtime.edit_lock import turn
 
 _STATES = {
     "enforced": _("Enforced"),
@@ -26,21 +28,21 @@ _STATES = {
 }
 
 
-def _shown(entry: policies.Listed) -> dict[str, Any]:
-    values = [(o, *pair, policies.SOURCES[pair[1]]) for o, pair in entry.options.items()]
+def _shown(entry: listing.Listed) -> dict[str, Any]:
+    values = [(o, *pair, listing.SOURCES[pair[1]]) for o, pair in entry.options.items()]
     return {**entry._asdict(), "status": _STATES[entry.state], "values": values}
 
 
 def _reverting(name: str) -> str:
     """What deleting the row of a declared policy is called. Blank for any other."""
-    sources = {policies.source_of(base) for base in policies.bases(name)}
+    sources = {listing.source_of(base) for base in listing.bases(name)}
     if sources == {"code"}:
         return gettext("Revert to code")
     return gettext("Revert to settings") if sources else ""
 
 
 def _of_deleting(row: Row) -> list[str]:
-    if policies.bases(row.name):
+    if listing.bases(row.name):
         return changes(row, Row(row.name, True, {})) or [gettext("No value changes.")]
     found = [gettext("It no longer limits anything.")]
     if count := Override.objects.live().filter(policy=row.name).count():
@@ -70,10 +72,10 @@ class StoredPolicyAdmin(EditPage):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         stored = {name.strip(): pk for name, pk in StoredPolicy.objects.values_list("name", "pk")}
-        flags = totals.flags(inventory.in_force(policies.stored_snapshot()))
+        flags = totals_report.flags(inventory.in_force(listing.stored_snapshot()))
         listed = [
             {**_shown(entry), "pk": stored.get(entry.name), "flags": flags.get(entry.name)}
-            for entry in policies.listing()
+            for entry in listing.listing()
         ]
         context = {"policies": listed, "title": _("Policies"), **(extra_context or {})}
         return super().changelist_view(request, context)
@@ -115,7 +117,7 @@ class StoredPolicyAdmin(EditPage):
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         if name := context["adminform"].form.before.name:
-            context["policies"] = [_shown(entry) for entry in policies.listing(name)]
+            context["policies"] = [_shown(entry) for entry in listing.listing(name)]
             context["revert"] = _reverting(name)
             context["show_delete"] = not context["revert"]
             if not context["original"]:
@@ -126,18 +128,18 @@ class StoredPolicyAdmin(EditPage):
         after = form.after
         before = form.before if form.before.name else Row(after.name, True, {})
         form.changes = changes(before, after)
-        if before == after and (change or policies.bases(after.name)):
+        if before == after and (change or listing.bases(after.name)):
             self.report(request, "")
             return
         obj.stamp = stamp(form.data, after)
         followed = policy_edits.save(obj, before, after)
         said = [gettext("Saved %s.") % after.name]
-        if change or policies.bases(after.name):
+        if change or listing.bases(after.name):
             said += form.changes
         if followed:
             sentence = ngettext("%d override follows it.", "%d overrides follow it.", followed)
             said.append(sentence % followed)
-        entries = policies.listing(after.name)
+        entries = listing.listing(after.name)
         said += dict.fromkeys(word for entry in entries for word in entry.words)
         notes = dict.fromkeys(note for entry in entries for note in entry.notes)
         if counts_afresh(before, after):

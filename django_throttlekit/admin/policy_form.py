@@ -11,10 +11,10 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.admin.editing import EditForm
-from django_throttlekit.operations import policies, policy_edits, reach
-from django_throttlekit.operations.policy_changes import LABELS, difference
-from django_throttlekit.operations.policy_fields import Field, fields
-from django_throttlekit.operations.policy_text import EDITABLE, ONE_A_LINE, tidy
+from django_throttlekit.policies.editing import lint, listing, policy_edits
+from django_throttlekit.policies.editing.policy_changes import LABELS, difference
+from django_throttlekit.policies.editing.policy_fields import Field, fields
+from django_throttlekit.policies.editing.policy_text import EDITABLE, ONE_A_LINE, tidy
 from django_throttlekit.policies.options import ALGORITHM_NAMES, STORE_ERROR_MODES
 from django_throttlekit.policies.snapshot import Row
 
@@ -76,7 +76,7 @@ class _PolicyForm(EditForm):
         super().__init__(*args, **kwargs)
         name = self._shown.get("name") or self.initial.get("name", "")
         self.before = self.instance.row() if self.instance.pk else Row(name, True, {})
-        self.declared = bool(policies.bases(self.before.name))
+        self.declared = bool(listing.bases(self.before.name))
         if not (self.instance.pk or self.declared):
             self.before = Row("", True, {})
         present = fields(self.before)
@@ -109,7 +109,7 @@ class _PolicyForm(EditForm):
         mark = '<span class="tk-source tk-from-{}">{}</span> ' if field.source else ""
         own.help_text = format_html(
             "{}{} {}",
-            format_html(mark, field.source, policies.SOURCES.get(field.source)),
+            format_html(mark, field.source, listing.SOURCES.get(field.source)),
             field.locked or _HELP.get(option, ""),
             remark,
         )
@@ -142,17 +142,17 @@ class _PolicyForm(EditForm):
         return {key: data[key] for key in ("name", "enabled") if key in data}
 
     def _wrong_name(self, name: str, edits: Mapping[str, str]) -> str:
-        old, known = self.before.name, policies.names()
+        old, known = self.before.name, listing.names()
         if name == old:
             return ""
         if self.declared:
             return gettext("Settings or code give this policy its name, so it cannot change here.")
-        if old in (named := reach.Urls().named):
+        if old in (named := lint.Urls().named):
             return gettext("A view applies the policy %s by name, so it must keep it.") % old
         for other in known - {old} if name not in known else ():
             if other.casefold() == name.casefold():
                 return gettext("There is a policy named %s. Open it, or use another name.") % other
-        if not self.may_add and (policies.bases(name) or name in named):
+        if not self.may_add and (listing.bases(name) or name in named):
             reason = gettext("This would change the policy %s, which takes the permission to add.")
             return reason % name
         for option, field in fields(Row(name, True, {})).items():

@@ -8,7 +8,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponseRedirect
 
 from django_throttlekit.admin.base import Page
-from django_throttlekit.operations import clients, targets
+from django_throttlekit.support import clients, targets
 
 
 class SearchPage(Page):

@@ -12,10 +12,9 @@ from django_throttlekit.checks import deployment, leftovers, logins
 from django_throttlekit.compat.restframework import drf_class
 from django_throttlekit.decorators import bare_use_error, ratelimit
 from django_throttlekit.errors import ConfigError, gettext, unknown
-from django_throttlekit.operations import inventory
-from django_throttlekit.operations.reach import MIDDLEWARE
-from django_throttlekit.policies import sharing
+from django_throttlekit.policies import inventory, sharing
 from django_throttlekit.policies.binding import Binding, Changes
+from django_throttlekit.policies.editing.lint import MIDDLEWARE
 from django_throttlekit.policies.globs import Globs
 from django_throttlekit.policies.options import hooks_in, read_options
 from django_throttlekit.policies.policy import Policy

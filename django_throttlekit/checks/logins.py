@@ -9,7 +9,7 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from django_throttlekit.errors import ConfigError, unknown
-from django_throttlekit.policies.logins import DEFAULTS, FIXED, GUARD, is_guarded
+from django_throttlekit.logins.policies import DEFAULTS, FIXED, GUARD, is_guarded
 from django_throttlekit.policies.policy import Policy
 
 _SETTING = "AUTHENTICATION_BACKENDS"

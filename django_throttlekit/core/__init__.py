@@ -1,1 +1,1 @@
-"""The arithmetic of limiting. Nothing here knows of requests, settings or servers."""
+"""The arithmetic of limiting. Nothing here knows of requests or servers."""

@@ -1,7 +1,9 @@
 """Time, in whole milliseconds since the epoch."""
 
 import time
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+
+from django.conf import settings
 
 
 class ManualClock:
@@ -32,3 +34,12 @@ MANUAL_TTL = 3_600_000
 
 def now() -> int:
     return manual.ms if manual else time.time_ns() // 1_000_000
+
+
+def moment(ms: int) -> datetime:
+    """A time as the project's models hold it: aware, or with USE_TZ off, local."""
+    return datetime.fromtimestamp(ms / 1000, UTC if settings.USE_TZ else None)
+
+
+def ms_of(when: datetime) -> int:
+    return round(when.timestamp() * 1000)

@@ -1,4 +1,4 @@
-"""The answer that users see."""
+"""The answers that a project's code sees: a decision, and what has been used of a rate."""
 
 from dataclasses import dataclass
 
@@ -37,3 +37,14 @@ class Decision:
 
 
 UNLIMITED = Decision(True)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Where a subject stands against one rate. `limit` includes grants, and `used` may pass it."""
+
+    rate: str
+    limit: int
+    used: int
+    remaining: int
+    reset_at: float  # epoch seconds

@@ -23,7 +23,7 @@ from django_throttlekit.core.types import (
 )
 
 FORMAT = 1
-CROWDED_WAIT = 1000  # nobody knows when a request in flight will end
+PENDING_WAIT = 1000  # nobody knows when a request in flight will end
 
 _ENVELOPE = struct.Struct("<BQ")  # the format and `expires`; the algorithm's body follows
 _STORED: Any = (bytes, LazyBytes)
@@ -78,7 +78,7 @@ def _judge(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int
     held_back, offended, unknown = set(), set(), set()
     refused, force = op not in _SPENDING, op is _FORCE
     for i, charge in enumerate(charges):
-        limit, state, crowded = charge.limit, _open(values[i], now), False
+        limit, state, only_pending = charge.limit, _open(values[i], now), False
         if limit.algorithm is _QUOTA:
             stored = state
             state, known = open_quota(stored, now, charge, raising=op == Op.RESTORE)
@@ -97,23 +97,23 @@ def _judge(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int
             held_back.add(charge.group)
             refused = refused or not charge.soft
             if limit.is_rate:
-                crowded = tried[0] < NEVER and 0 < charge.cost - tried[1] <= pending.get(
+                only_pending = tried[0] < NEVER and 0 < charge.cost - tried[1] <= pending.get(
                     charge.group, 0
                 )
-                if not crowded:
+                if not only_pending:
                     offended.add(charge.group)
-        tries.append((state, tried, crowded))
+        tries.append((state, tried, only_pending))
 
     readings = []
-    for i, (state, (ready, remaining, reset, new), crowded) in enumerate(tries):
+    for i, (state, (ready, remaining, reset, new), only_pending) in enumerate(tries):
         charge, over, receipt = charges[i], ready > now, 0
         algorithm, cost = charge.limit.algorithm, charge.cost
         outline = _outline(state, now, charge) if 2 * remaining < charge.limit.capacity else ()
         if over:
             if new and op in _PUNISHING and not unknown:
                 writes[i] = _write(i, new)
-            if crowded:
-                ready = min(ready, now + CROWDED_WAIT)
+            if only_pending:
+                ready = min(ready, now + PENDING_WAIT)
         elif new and (refused or charge.group in held_back):
             _, remaining, reset, _ = _take(state, now, charge, 0)
         elif new:
@@ -134,7 +134,7 @@ def _judge(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int
             refill_at = _take(state, now, charge, remaining + 1)[0]
         readings.append(
             Reading(
-                over, remaining, reset, ready, receipt, refill_at, crowded, used, balance,
+                over, remaining, reset, ready, receipt, refill_at, only_pending, used, balance,
                 i in unknown, outline,
             )
         )  # fmt: skip

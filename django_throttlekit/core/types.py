@@ -128,7 +128,7 @@ class Reading(Record):
     retry_at: int  # the first moment at which the same charge would pass (again)
     receipt: int  # what SETTLE needs to find this charge; 0 unless it was admitted and made
     refill_at: int = 0  # the first moment at which `remaining` grows
-    crowded: bool = False  # it is over only by charges that are pending
+    only_pending: bool = False  # it is over only by charges that are pending
     used: int = 0  # of a rate; an overdraft takes it past the limit
     balance: Balance | None = None  # of a quota
     unknown: bool = False  # a quota that must be restored from the ledger before it is judged

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from django_throttlekit.core.records import Record
 from django_throttlekit.policies import subjects
-from django_throttlekit.policies.addresses import NOBODY, Addressing, Client
+from django_throttlekit.policies.addresses import NOBODY, Addressing, ClientAddress
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.hooks import Hook, HookFailed
 from django_throttlekit.policies.keys import Key
@@ -28,7 +28,7 @@ class Identity(Record):
 class Caller:
     request: object = None  # what the project's callables and signal receivers are given
     method: str | None = None  # None is under every policy, whatever its `method`
-    client: Client = NOBODY
+    client: ClientAddress = NOBODY
     settles = False  # whether the entry point sees the work end, and so can hold slots
     early = False  # whether its view has yet to authenticate
     waiting = False  # it will try again, so a refusal is not audited and starts no penalty

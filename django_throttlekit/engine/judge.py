@@ -18,7 +18,7 @@ from django_throttlekit.engine.outcome import (
     Violation,
     uncounted,
 )
-from django_throttlekit.stores.failover import Result
+from django_throttlekit.stores.failover.failover import Result
 
 SLOT_WAIT = 1000  # nobody knows when a request in flight will end
 
@@ -94,7 +94,7 @@ def _under_penalty(penalty: LimitStatus, others: list[LimitStatus]) -> LimitStat
         remaining=0,
         reset=max(rate.reading.reset, end),
         retry_at=max(rate.reading.retry_at, end),
-        crowded=False,
+        only_pending=False,
     )
     return rate._replace(reading=reading, now=penalty.now)
 

@@ -8,11 +8,11 @@ from typing import Literal
 from django_throttlekit.core.decision import UNLIMITED, Decision
 from django_throttlekit.core.records import Record
 from django_throttlekit.core.types import NEVER, Charge, Reading
+from django_throttlekit.overrides.index import Rule
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.limits import Limits
-from django_throttlekit.policies.override_index import Rule
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.stores.failover import Result
+from django_throttlekit.stores.failover.failover import Result
 
 Kind = Literal["denied", "blocked", "unavailable", "dry_run", "flagged"]  # as the audit has them
 

@@ -20,7 +20,7 @@ from django_throttlekit.engine.plan import may_block, plan
 from django_throttlekit.engine.reservation import Reservation, needs_settling
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.runtime import Runtime
-from django_throttlekit.stores.failover import Result
+from django_throttlekit.stores.failover.failover import Result
 
 _HIT = Op.HIT  # looking a member up on its enum is slow
 

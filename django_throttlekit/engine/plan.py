@@ -14,20 +14,20 @@ from django_throttlekit.core.calendar import period_ends
 from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.rates import MAX_QUOTA, parse_rates
 from django_throttlekit.core.types import Algorithm, Charge, Limit
-from django_throttlekit.engine import overruling
 from django_throttlekit.engine.caller import Caller, Identity
 from django_throttlekit.engine.merging import once_each
 from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Planned, Violation
+from django_throttlekit.overrides import applying
+from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex, Rule
 from django_throttlekit.policies import subjects, tenants
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.compiled import Bound
 from django_throttlekit.policies.hooks import Hook, HookFailed, NeedsUser
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.options import tier_name, whole
-from django_throttlekit.policies.override_index import ALLOW, BLOCK, RATE, OverrideIndex, Rule
-from django_throttlekit.policies.plans import Plan
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
+from django_throttlekit.quotas.plans import Plan
 
 _ALONE = 0xFFFF  # a group that no policy has
 _BY_KEY = (None,)  # no subject is given, so the policy's key finds it
@@ -56,14 +56,14 @@ def plan(
                 _add(planned, one, caller, earlier)
         except NeedsUser:
             planned.deferred += (bound.binding,)
-            planned.violations += overruling.block_before_user(index, caller, tenant, bound)
+            planned.violations += applying.block_before_user(index, caller, tenant, bound)
             enforced = True
             continue
         enforced = enforced or not bound.policy.dry_run
         if bound.names_user and caller.early:  # a token's user may be blocked under it
             planned.deferred += (bound.binding._replace(counts=False),)
     if index:
-        planned.violations += overruling.block_everywhere(index, caller, tenant, enforced, earlier)
+        planned.violations += applying.block_everywhere(index, caller, tenant, enforced, earlier)
     if compiled.shares_counters or caller.subjects or earlier.applied:
         planned.charges = once_each(planned.charges, earlier)
     if caller.waiting:
@@ -89,7 +89,7 @@ def charge(applied: Applied, limit: Limit, group: int = 0) -> Charge:
 
 
 def _add(planned: Planned, one: Applied, caller: Caller, earlier: Outcome) -> None:
-    if (one.rule or one.failed) and (one.binding.counts or not overruling.was_met(one, earlier)):
+    if (one.rule or one.failed) and (one.binding.counts or not applying.was_met(one, earlier)):
         planned.violations += _known_already(one)
     if one.binding.counts:
         for limit in one.limits:
@@ -113,7 +113,7 @@ def _apply(
 ) -> Applied:
     binding, policy = bound.binding, bound.policy
     who = Identity(given, [None]) if given else caller.identify(policy)
-    rule = overruling.rule_for(index, caller, tenant, bound, who) if index else None
+    rule = applying.rule_for(index, caller, tenant, bound, who) if index else None
     subject, limits, renews, failed = who.subject, policy.limits, None, False
     if bound.varies and _has_limits(binding, rule):
         user = caller.loaded_user() if index and index.names_users else None
@@ -123,12 +123,12 @@ def _apply(
             limits, failed = (), True
         # Finding the rates may have loaded the user.
         if index and index.names_users and caller.loaded_user() != user:
-            rule = overruling.rule_for(index, caller, tenant, bound, who)
+            rule = applying.rule_for(index, caller, tenant, bound, who)
     if not _has_limits(binding, rule):
         limits, failed = (), False
     elif rule and rule.action == RATE and not failed:
-        limits = overruling.rerated(policy, rule, limits)
-        subject = overruling.subject_under(rule, policy, who, limits)
+        limits = applying.rerated(policy, rule, limits)
+        subject = applying.subject_under(rule, policy, who, limits)
     cost = policy.cost if caller.cost is None else caller.cost
     if isinstance(cost, Hook):
         cost = _cost(caller, policy, cost) if binding.counts else 0
@@ -189,7 +189,7 @@ def _cost(caller: Caller, policy: Policy, hook: Hook) -> int:
 
 def _known_already(one: Applied) -> tuple[Violation, ...]:
     if one.rule and one.rule.action == BLOCK:
-        return (overruling.blocked(one.rule, one.subject, one),)
+        return (applying.blocked(one.rule, one.subject, one),)
     if one.failed and not one.soft:
         decision = Decision(False, retry_after=1, policy=one.policy.name)
         return (Violation("unavailable", one.subject, decision, one),)

@@ -13,8 +13,8 @@ from django_throttlekit.core.types import Charge
 from django_throttlekit.engine.outcome import Applied, Outcome, uncounted
 from django_throttlekit.policies.options import whole
 from django_throttlekit.policies.policy import Policy
+from django_throttlekit.quotas.entries import ChargeRecord
 from django_throttlekit.runtime import Runtime
-from django_throttlekit.runtime.ledger import Made
 
 Costs = Mapping[str, int]  # true costs, by their charges' keys
 
@@ -23,7 +23,7 @@ class _Step(NamedTuple):
     """What one adjustment has to do."""
 
     for_store: list[Charge]
-    for_ledger: list[tuple[Made, int]]  # each with what goes on the bill, or comes off it
+    for_ledger: list[tuple[ChargeRecord, int]]  # each with what goes on the bill, or comes off it
 
 
 def needs_settling(charges: Sequence[Charge]) -> bool:
@@ -64,17 +64,17 @@ class Reservation:
         self._lock = threading.Lock()
         self._settled = self._closed = False
         self._leases: list[Charge] = []
-        self._open: list[Made] = []
+        self._open: list[ChargeRecord] = []
         result, now = outcome.result, clock.now()
         for charge, reading in zip(result.charges, result.readings, strict=True):
             if not reading.receipt:
                 continue
             if charge.limit.is_rate:
-                self._open.append(Made(charge, reading.receipt, reading.balance, now))
+                self._open.append(ChargeRecord(charge, reading.receipt, reading.balance, now))
             elif charge.limit.is_lease:
                 self._leases.append(charge._replace(receipt=reading.receipt))
         if len(result.charges) < len(outcome.planned.charges) and not outcome.refusal:
-            self._open += map(Made, uncounted(outcome.planned, result))
+            self._open += map(ChargeRecord, uncounted(outcome.planned, result))
         if self._leases:
             self.renewed_at = time.monotonic()
             runtime.renewer.keep(self)

@@ -38,7 +38,7 @@ class Reserving(Coroutine[Any, Any, Reservation]):
         await self._reservation.aclose()
 
 
-class Patience:
+class Backoff:
     def __init__(self, timeout: float) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
             raise ValueError(f"timeout = {timeout!r}: Give seconds, 0 or more.")
@@ -64,5 +64,5 @@ def _known_wait(refusal: Violation) -> float:
         return math.inf
     if refusal.kind == "blocked":
         return wait
-    certain = [s for s in refusal.over if not (s.charge.limit.slots or s.reading.crowded)]
+    certain = [s for s in refusal.over if not (s.charge.limit.slots or s.reading.only_pending)]
     return max((status.wait / 1000 for status in certain), default=0)

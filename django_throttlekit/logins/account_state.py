@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import CEILING, Algorithm, Charge, Limit, Op
-from django_throttlekit.policies.addresses import Client
+from django_throttlekit.logins.policies import ACCOUNT
+from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.limits import fingerprint
-from django_throttlekit.policies.logins import ACCOUNT
 from django_throttlekit.runtime import Runtime
 
 BROWSER_AGE, ADDRESS_AGE = 90 * DAY, 30 * DAY  # how long each stays known
@@ -39,7 +39,7 @@ FREED = _kind(BROWSER_AGE, "freed")
 FORGOTTEN = _kind(BROWSER_AGE, "forgotten")
 
 
-def signed_in_at(client: Client) -> Limit:
+def signed_in_at(client: ClientAddress) -> Limit:
     """The kind of mark that a login leaves for its address."""
     return _kind(ADDRESS_AGE, "signed in", client.subject, client.shared)
 

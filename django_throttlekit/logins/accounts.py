@@ -10,16 +10,16 @@ from django.http import HttpRequest
 
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import Charge, Op
-from django_throttlekit.engine.accounts import forget
+from django_throttlekit.engine.counters import forget
 from django_throttlekit.engine.outcome import Applied
 from django_throttlekit.engine.pipeline import store
 from django_throttlekit.engine.plan import charge
 from django_throttlekit.logins import account_state, browsers, names
 from django_throttlekit.logins.account_state import FORGOTTEN, FREED, Mark
+from django_throttlekit.logins.policies import ACCOUNT
 from django_throttlekit.policies import subjects, tenants
-from django_throttlekit.policies.addresses import Client
+from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.logins import ACCOUNT
 from django_throttlekit.runtime import Runtime
 
 # Under `login:account`, all known browsers share one count, and all known addresses another.
@@ -37,7 +37,7 @@ class Account(NamedTuple):
     address: Mark  # of the last login from the client's address
     browser: browsers.Pass | None
 
-    def client_subject(self, client: Client) -> str | None:
+    def client_subject(self, client: ClientAddress) -> str | None:
         """The subject under `login:client`. A known browser is counted apart from its address."""
         if self.browser:
             parts = [self.folded, subjects.opaque(self.browser.id)]
@@ -47,7 +47,7 @@ class Account(NamedTuple):
             parts = [client.subject, self.folded]
         return subjects.join(filter(None, [*parts, generation(self.freed)]))
 
-    def group_subject(self, client: Client) -> str:
+    def group_subject(self, client: ClientAddress) -> str:
         """The subject under `login:account`: for known browsers, known addresses or strangers."""
         if self.browser:
             return f"{self.own}+{_BROWSERS}"
@@ -61,7 +61,7 @@ def generation(freed: Mark) -> str | None:
     return subjects.opaque(str(freed.times)) if freed.times else None
 
 
-def look_up(runtime: Runtime, name: str, client: Client, cookie: str) -> Account:
+def look_up(runtime: Runtime, name: str, client: ClientAddress, cookie: str) -> Account:
     """One store call, and no query: an account that does not exist takes as long as any."""
     own, folded = subjects.verbatim(name), names.subject_of(name)
     stored = in_tenant(runtime, own)
@@ -78,7 +78,9 @@ def look_up(runtime: Runtime, name: str, client: Client, cookie: str) -> Account
     return Account(name, own, folded, now, freed, address, browser)
 
 
-def trust(runtime: Runtime, account: Account, client: Client, request: HttpRequest | None) -> None:
+def trust(
+    runtime: Runtime, account: Account, client: ClientAddress, request: HttpRequest | None
+) -> None:
     """Make the client known. `request` is the one whose response can carry the cookie."""
     stored, yesterday = in_tenant(runtime, account.own), account.now - DAY
     if account.address.at <= yesterday and not client.shared:

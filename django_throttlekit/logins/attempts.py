@@ -7,18 +7,18 @@ from typing import Any
 from django.http import HttpRequest
 
 from django_throttlekit.compat.restframework import plain_request
-from django_throttlekit.engine.accounts import forget
 from django_throttlekit.engine.caller import Caller
+from django_throttlekit.engine.counters import forget
 from django_throttlekit.engine.outcome import NO_OUTCOME, LimitStatus, Outcome
 from django_throttlekit.engine.pipeline import decide
 from django_throttlekit.engine.reservation import Reservation
 from django_throttlekit.logins import accounts, browsers, names
 from django_throttlekit.logins.accounts import Account
+from django_throttlekit.logins.policies import ACCOUNT, ADDRESS, CLIENT
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.logins import ACCOUNT, ADDRESS, CLIENT
 from django_throttlekit.runtime import Runtime
-from django_throttlekit.web import scopes, serving
+from django_throttlekit.web import current_request, scopes
 
 _CLIENT, _ADDRESS, _ACCOUNT = _ALL = Binding(CLIENT), Binding(ADDRESS), Binding(ACCOUNT)
 _TRIES_LEFT = "_throttlekit_tries_left"  # on a request, once it has made an attempt
@@ -46,7 +46,7 @@ class LoginCaller(Caller):
 
     def __init__(self, runtime: Runtime, request: Any) -> None:
         super().__init__(runtime.addressing)
-        self.served = serving.current.get()
+        self.served = current_request.current.get()
         if scopes.is_scope(request):
             request = scopes.request_for(request)
         elif not isinstance(getattr(request, "META", None), Mapping):

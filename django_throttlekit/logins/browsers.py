@@ -16,7 +16,7 @@ from django.http.response import HttpResponseBase
 from django.utils.cache import get_max_age
 
 from django_throttlekit.logins.account_state import BROWSER_AGE
-from django_throttlekit.web import serving
+from django_throttlekit.web import current_request
 
 COOKIE = "throttlekit_device"
 MAX_PASSES = 10
@@ -51,7 +51,7 @@ def issue(request: HttpRequest, account: str, now: int) -> None:
     others = [text for text in _passes(cookie) if not (old and text == old.text)]
     new = _signer(account).sign(f"{now}-{secrets.token_hex(8)}")
     vars(request)[_ISSUED] = ".".join([new, *others][:MAX_PASSES])
-    serving.on_response(request, _set)
+    current_request.on_response(request, _set)
 
 
 def _passes(cookie: str) -> list[str]:

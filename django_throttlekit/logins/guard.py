@@ -12,15 +12,15 @@ from django.core.exceptions import BadRequest, ImproperlyConfigured, PermissionD
 from django.db import InterfaceError, OperationalError
 from django.views.decorators.debug import sensitive_variables
 
-from django_throttlekit import runtime
 from django_throttlekit.compat.auth import Backends
 from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
-from django_throttlekit.engine.waiting import Patience
+from django_throttlekit.engine.waiting import Backoff
 from django_throttlekit.logins import names
 from django_throttlekit.logins.attempts import Attempt
-from django_throttlekit.policies.logins import GUARD, is_guarded
+from django_throttlekit.logins.policies import GUARD, is_guarded
+from django_throttlekit.runtime import ready_runtime
 from django_throttlekit.web import frameworks
 from django_throttlekit.web.state import state_of
 
@@ -57,13 +57,13 @@ class LoginGuard:
     def authenticate(self, request: object, /, **credentials: object) -> None:
         if not (attempt := self._begin(request, credentials)):
             return None
-        patience = Patience(_TIMEOUT)
+        backoff = Backoff(_TIMEOUT)
         while True:
-            attempt.caller.waiting = patience.remains
+            attempt.caller.waiting = backoff.remains
             outcome = decide(attempt.runtime, attempt.caller, attempt.bindings)
-            if not (outcome.refusal and patience.remains):
+            if not (outcome.refusal and backoff.remains):
                 return _admit(attempt, outcome)
-            time.sleep(_pause(patience, outcome.refusal))
+            time.sleep(_pause(backoff, outcome.refusal))
 
     @sensitive_variables("credentials")
     async def aauthenticate(self, request: object, /, **credentials: object) -> None:
@@ -73,19 +73,19 @@ class LoginGuard:
 
         if not (attempt := await sync_to_async(begin)()):
             return None
-        patience = Patience(_TIMEOUT)
+        backoff = Backoff(_TIMEOUT)
         while True:
-            attempt.caller.waiting = patience.remains
+            attempt.caller.waiting = backoff.remains
             outcome = await adecide(attempt.runtime, attempt.caller, attempt.bindings)
-            if not (outcome.refusal and patience.remains):
+            if not (outcome.refusal and backoff.remains):
                 return _admit(attempt, outcome)
-            await asyncio.sleep(_pause(patience, outcome.refusal))
+            await asyncio.sleep(_pause(backoff, outcome.refusal))
 
     def _begin(self, request: object, credentials: Mapping[str, object]) -> Attempt | None:
-        live = runtime.ready()
-        guessed = names.guessed_at(credentials, self._backends) if live.config.enabled else None
+        runtime = ready_runtime()
+        guessed = names.guessed_at(credentials, self._backends) if runtime.config.enabled else None
         if guessed is not None:
-            self.attempt = Attempt(live, request, guessed)
+            self.attempt = Attempt(runtime, request, guessed)
         return self.attempt
 
 
@@ -136,11 +136,11 @@ class _Watched:
         return user
 
 
-def _pause(patience: Patience, refusal: Violation) -> float:
+def _pause(backoff: Backoff, refusal: Violation) -> float:
     """Wait only while attempts that may yet succeed are all that fills a limit."""
-    if refusal.over and all(status.reading.crowded for status in refusal.over):
-        return patience.pause_after(refusal)
-    patience.remains = False  # the last try is audited, and starts the penalty
+    if refusal.over and all(status.reading.only_pending for status in refusal.over):
+        return backoff.pause_after(refusal)
+    backoff.remains = False  # the last try is audited, and starts the penalty
     return 0
 
 

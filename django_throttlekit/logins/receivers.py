@@ -9,13 +9,13 @@ from django.contrib.auth.signals import user_logged_in
 from django.db.models.signals import post_save, pre_save
 from django.http import HttpRequest
 
-from django_throttlekit import runtime
 from django_throttlekit.compat.auth import filter_backends, is_rehash
 from django_throttlekit.compat.http import loaded_user, user_on_arrival
 from django_throttlekit.logins import accounts, attempts, guard, names
+from django_throttlekit.logins.policies import is_guarded
 from django_throttlekit.policies import subjects
-from django_throttlekit.policies.logins import is_guarded
-from django_throttlekit.web import serving
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.web import current_request
 
 _CHANGES = "_throttlekit_changes"  # on a user: one for each save that has begun and not ended
 
@@ -29,7 +29,7 @@ def install() -> None:
 
 
 def _is_active() -> bool:
-    return is_guarded() and runtime.current().config.enabled
+    return is_guarded() and current_runtime().config.enabled
 
 
 class _Change(NamedTuple):
@@ -71,18 +71,18 @@ def _after_save(instance: Any, **kwargs: object) -> None:
         return
     change = changes.pop()
     for name in change.borrowed:
-        accounts.count_guess(runtime.current(), name)
+        accounts.count_guess(current_runtime(), name)
     own = [name for name in change.own if not names.is_anothers_username(name, instance)]
     for name in own:
-        accounts.start_afresh(runtime.current(), name, is_new=change.is_new)
+        accounts.start_afresh(current_runtime(), name, is_new=change.is_new)
     # So that an attack that goes on cannot lock the owner out again.
-    if own and (request := serving.current.get()):
+    if own and (request := current_request.current.get()):
         _trust(request, instance, own)
 
 
 def _on_login(user: Any, **kwargs: object) -> None:
     """Trust a login that had no password, as after a sign-up."""
-    request = serving.current.get()
+    request = current_request.current.get()
     if not (request and _is_active()) or attempts.has_attempted(request):
         return
     # `login()` flushes a session that was another user's, which leaves it with no key.
@@ -95,7 +95,7 @@ def _trust(request: HttpRequest, user: Any, own: Iterable[str]) -> None:
     """Make the request's client known to these names, unless it is somebody else's."""
     signed_in = {subjects.of_user(each(request)) for each in (user_on_arrival, loaded_user)}
     if signed_in <= {None, subjects.of_user(user)}:
-        live = runtime.current()
-        client = live.addressing.client(request.META)
+        runtime = current_runtime()
+        client = runtime.addressing.client(request.META)
         for name in own:
-            accounts.trust(live, accounts.look_up(live, name, client, ""), client, request)
+            accounts.trust(runtime, accounts.look_up(runtime, name, client, ""), client, request)

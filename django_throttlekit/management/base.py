@@ -9,7 +9,7 @@ from django.core.management.base import OutputWrapper
 from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.translation import gettext as _
 
-from django_throttlekit.operations import targets
+from django_throttlekit.support import targets
 
 Options = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """What is stored in the project's database."""
 
-from django_throttlekit.models import changes  # noqa: F401 (it connects its receivers)
 from django_throttlekit.models.audit import Dashboard, Denial, Explanation
 from django_throttlekit.models.clients import Client
 from django_throttlekit.models.counters import Counter

@@ -4,10 +4,10 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.models.fields import ExactCharField
 from django_throttlekit.models.managers import PrimaryManager
-from django_throttlekit.policies.override_index import Rule
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.overrides.index import Rule
 
 
 class OverrideManager(PrimaryManager["Override"]):

@@ -102,7 +102,7 @@ def network_subject(network: Network) -> str:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Client:
+class ClientAddress:
     address: Address | None = None
     # The address, and the IPv6 form that it came in, each as its bits and its number. An override
     # may name either.
@@ -117,14 +117,14 @@ class Client:
     exempt: bool = False
 
 
-NOBODY = Client()
+NOBODY = ClientAddress()
 
 
-class _Sightings:
+class _ProxyWatch:
     """Notices when a proxy's address stands for more than one visitor."""
 
     def __init__(self) -> None:
-        self.crowded: str | None = None
+        self.shared_proxy: str | None = None
         self._first_visitors: dict[str, str] = {}
 
     def note(self, proxy: str, visitor: str) -> None:
@@ -132,7 +132,7 @@ class _Sightings:
             self._first_visitors.clear()
         visitor = visitor[-_MAX_CACHED_TEXT:]
         if self._first_visitors.setdefault(proxy, visitor) != visitor:
-            self.crowded = proxy
+            self.shared_proxy = proxy
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,15 +142,15 @@ class Addressing:
     ipv6_prefix: int = 64
     exempt: tuple[Network, ...] = ()
     proxy_sign: bool = False  # whether other settings show that there is a proxy
-    _seen: dict[object, Client] = field(default_factory=dict, init=False, compare=False)
-    _sightings: _Sightings = field(default_factory=_Sightings, init=False, compare=False)
+    _seen: dict[object, ClientAddress] = field(default_factory=dict, init=False, compare=False)
+    _proxy_watch: _ProxyWatch = field(default_factory=_ProxyWatch, init=False, compare=False)
 
     @property
-    def crowded_proxy(self) -> str | None:
+    def shared_proxy(self) -> str | None:
         """The subject of a proxy that this worker has seen several visitors share, if any."""
-        return self._sightings.crowded
+        return self._proxy_watch.shared_proxy
 
-    def client(self, meta: Mapping[str, Any]) -> Client:
+    def client(self, meta: Mapping[str, Any]) -> ClientAddress:
         peer, forwarded = meta.get("REMOTE_ADDR") or "", meta.get(self.header) or ""
         relayed = (
             forwarded
@@ -164,14 +164,16 @@ class Addressing:
         if client is None:
             client = self._find(parse_address(peer), forwarded, relayed, proxied)
             if client.shared and relayed:
-                self._sightings.note(client.subject, relayed)
+                self._proxy_watch.note(client.subject, relayed)
             if len(self._seen) >= _MAX_CACHED:
                 self._seen.clear()
             if len(peer) + len(relayed) < _MAX_CACHED_TEXT:
                 self._seen[peer, forwarded, relayed, proxied] = client
         return client
 
-    def at(self, address: Address | None, itself: bool = True, shared: bool = False) -> Client:
+    def at(
+        self, address: Address | None, itself: bool = True, shared: bool = False
+    ) -> ClientAddress:
         if address is None:
             return NOBODY
         counted = counted_as(address)
@@ -183,7 +185,7 @@ class Addressing:
             subject = network_subject(
                 ipaddress.IPv6Network((int(counted), self.ipv6_prefix), False)
             )
-        return Client(
+        return ClientAddress(
             address=counted,
             numbers=tuple((each.max_prefixlen, int(each)) for each in addresses),
             text=text,
@@ -193,7 +195,9 @@ class Addressing:
             exempt=itself and any(a in network for network in self.exempt for a in addresses),
         )
 
-    def _find(self, peer: Address | None, forwarded: str, relayed: str, proxied: bool) -> Client:
+    def _find(
+        self, peer: Address | None, forwarded: str, relayed: str, proxied: bool
+    ) -> ClientAddress:
         """`forwarded` is the header that we read, and `relayed` is that or any of its kind.
 
         `proxied` says that a proxy has told the scheme, as one does that passes no address on.
@@ -208,7 +212,7 @@ class Addressing:
             _warn_of_proxy(peer)
         return self.at(peer, itself=False)
 
-    def _behind_trusted(self, peer: Address | None, forwarded: str, relayed: str) -> Client:
+    def _behind_trusted(self, peer: Address | None, forwarded: str, relayed: str) -> ClientAddress:
         if not forwarded:
             if relayed or peer is None:
                 message = "A trusted proxy sent no %s. See THROTTLEKIT['CLIENT_IP_HEADER']."
@@ -225,7 +229,9 @@ class Addressing:
                 break
         return self.at(peer)
 
-    def _behind_undeclared(self, peer: Address | None, forwarded: str, relayed: str) -> Client:
+    def _behind_undeclared(
+        self, peer: Address | None, forwarded: str, relayed: str
+    ) -> ClientAddress:
         """The client of a unix socket or a private peer that says it forwards for another."""
         entries = from_the_right(relayed)
         last = next(entries)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from django_throttlekit.overrides.index import OverrideIndex
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.override_index import OverrideIndex
 from django_throttlekit.policies.policy import Policy
 
 

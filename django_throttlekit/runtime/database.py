@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from datetime import UTC, datetime
 from typing import Any
 
 from django.apps import apps
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, OperationalError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_throttlekit.compat.connections import reconfigured, unwatched
 from django_throttlekit.stores.base import Busy, attempts
-from django_throttlekit.stores.trips import Contended
-from django_throttlekit.stores.turns import hang_up, host_turn
+from django_throttlekit.stores.batching import Contended
+from django_throttlekit.stores.host_lock import hang_up, host_turn
 
 # The database is down or not migrated, the app is not installed, or there is no database at all.
 UNUSABLE = (Error, LookupError, ImproperlyConfigured)
@@ -161,12 +159,3 @@ def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:
     """Whether the project's SQLite transactions wait for the write lock before they read."""
     mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
     return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
-
-
-def moment(ms: int) -> datetime:
-    """A time as the project's models hold it: aware, or with USE_TZ off, local."""
-    return datetime.fromtimestamp(ms / 1000, UTC if settings.USE_TZ else None)
-
-
-def ms_of(when: datetime) -> int:
-    return round(when.timestamp() * 1000)

@@ -7,9 +7,10 @@ from datetime import timedelta
 from itertools import combinations
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.types import Op
-from django_throttlekit.runtime.database import moment, session, writing
-from django_throttlekit.runtime.ledger.follower import BIRTH
+from django_throttlekit.quotas.sync import BIRTH
+from django_throttlekit.runtime.database import session, writing
 from django_throttlekit.stores.base import Busy, Store, StoreError
 
 FIRST, EVERY = 60.0, 300.0  # seconds before a worker's first trace, and between traces

@@ -39,10 +39,10 @@ def isolated() -> Iterator[None]:
 @contextmanager
 def within(scope: testparts.Scope) -> Iterator[None]:
     """Build the runtime from this scope until the block ends."""
-    lifetime.discard()
+    lifetime.discard_runtime()
     outer, testparts.scope = testparts.scope, scope
     try:
         yield
     finally:
-        lifetime.discard()
+        lifetime.discard_runtime()
         testparts.scope = outer

@@ -21,7 +21,7 @@ _lock = threading.RLock()
 _pid = os.getpid()
 
 
-def current() -> Runtime:
+def current_runtime() -> Runtime:
     """The runtime. This is the one place that chooses between production's parts and a test's."""
     global _current, _built_under_test
     _notice_fork()
@@ -29,7 +29,7 @@ def current() -> Runtime:
     if found is None or testing is not _built_under_test:
         with _lock:
             if _current is found:
-                discard()
+                discard_runtime()
             found = _current = _current or _build(testing)
             _built_under_test = testing
     return found
@@ -47,23 +47,23 @@ def _build(testing: bool) -> Runtime:
     return runtime
 
 
-def ready() -> Runtime:
+def ready_runtime() -> Runtime:
     """The runtime, with a snapshot that is fit to decide a request."""
-    runtime = current()
+    runtime = current_runtime()
     if runtime.loader.stale and runtime.config.enabled:
         runtime.refresh()
     return runtime
 
 
-async def aready() -> Runtime:
-    runtime = current()
+async def aready_runtime() -> Runtime:
+    runtime = current_runtime()
     if runtime.loader.stale and runtime.config.enabled:
         shutdown.watch_uvicorn()
         await sync_to_async(runtime.refresh)()
     return runtime
 
 
-def discard() -> None:
+def discard_runtime() -> None:
     """Start anew from the settings at the next use."""
     global _current
     _notice_fork()
@@ -75,7 +75,7 @@ def discard() -> None:
 @receiver(setting_changed)
 def _on_setting_changed(setting: str, **kwargs: object) -> None:
     if setting in ("THROTTLEKIT", "CACHES", "ROOT_URLCONF", *conf.BORROWED):
-        discard()
+        discard_runtime()
 
 
 def _embedded_stores() -> list[EmbeddedStore]:

@@ -9,15 +9,15 @@ from contextlib import suppress
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
 from django_throttlekit.errors import log_seldom
-from django_throttlekit.policies.override_index import OverrideIndex
+from django_throttlekit.overrides.index import OverrideIndex
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.runtime import stored
+from django_throttlekit.runtime import config_reader
+from django_throttlekit.runtime.config_reader import Stored
 from django_throttlekit.runtime.database import UNUSABLE, taking_turns
 from django_throttlekit.runtime.periodic import PeriodicThread
-from django_throttlekit.runtime.stored import Stored
 from django_throttlekit.stores.base import Busy, StoreError
-from django_throttlekit.stores.failover import Failover
+from django_throttlekit.stores.failover.failover import Failover
 
 # All in seconds.
 POLL = 0.5  # between looks at the store for news of a change
@@ -53,7 +53,7 @@ class Loader:
         """Read the database: all of it, or only what was announced."""
         while True:
             known = self._stored
-            found = stored.read(known, thorough)
+            found = config_reader.read(known, thorough)
             with self._installing:
                 # If another load ended meanwhile, nothing says which is newer, so read again.
                 if self._stored is known:
@@ -75,7 +75,7 @@ class Loader:
     def refresh(self) -> None:
         raise NotImplementedError
 
-    def announce(self, parts: Iterable[str] = (stored.EVERYTHING,)) -> None:
+    def announce(self, parts: Iterable[str] = (config_reader.EVERYTHING,)) -> None:
         """Tell every worker that stored policies or overrides have changed."""
 
     def close(self) -> None:
@@ -129,8 +129,8 @@ class PollingLoader(Loader):
     def close(self) -> None:
         self.thread.stop()
 
-    def announce(self, parts: Iterable[str] = (stored.EVERYTHING,)) -> None:
-        stored.revise(parts)
+    def announce(self, parts: Iterable[str] = (config_reader.EVERYTHING,)) -> None:
+        config_reader.revise(parts)
         self._news_counter(Op.HIT)
         self.thread.wake()
 

@@ -8,20 +8,20 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import close_old_connections
 
+from django_throttlekit.audit.denial_buffer import Audit
+from django_throttlekit.audit.summaries import Summariser
+from django_throttlekit.audit.totals import Totals
 from django_throttlekit.conf import Config
 from django_throttlekit.policies.addresses import Addressing
-from django_throttlekit.runtime.audit import Audit
+from django_throttlekit.quotas.ledger import Ledger
 from django_throttlekit.runtime.hosts import HostTrace
 from django_throttlekit.runtime.keywatch import KeyWatch
-from django_throttlekit.runtime.ledger import Ledger
 from django_throttlekit.runtime.loader import Loader, PollingLoader
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.runtime.renewals import SlotRenewer
-from django_throttlekit.runtime.summaries import Summariser
-from django_throttlekit.runtime.totals import Totals
 from django_throttlekit.runtime.writer import BackgroundWriter, Writer
-from django_throttlekit.stores.failover import Failover
-from django_throttlekit.stores.recent import RecentDenials
+from django_throttlekit.stores.failover.denial_cache import DenialCache
+from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.selection import choose
 
 
@@ -71,7 +71,7 @@ def in_production(config: Config) -> Runtime:
         choose(config.cache, config.state_dir, config.store_timeout),
         config.on_store_error,
         meter=metrics,
-        recent=RecentDenials(),
+        recent=DenialCache(),
     )
     ledger = Ledger(stores)
     loader = PollingLoader(config.policies, stores, on_poll=metrics.look_for_provider)

@@ -11,23 +11,23 @@ from django.core.signals import request_finished, request_started
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_throttlekit.audit.denial_buffer import Audit
+from django_throttlekit.audit.totals import Totals
 from django_throttlekit.compat.testrunner import on_clear
 from django_throttlekit.conf import Config
 from django_throttlekit.core.types import Charge, Op
-from django_throttlekit.runtime.audit import Audit
+from django_throttlekit.quotas.inline import InlineLedger, Traces
+from django_throttlekit.runtime.config_reader import Stored
 from django_throttlekit.runtime.database import model
 from django_throttlekit.runtime.keywatch import KeyWatch
-from django_throttlekit.runtime.ledger.inline import InlineLedger, Traces
 from django_throttlekit.runtime.loader import Loader
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.runtime.renewals import SlotRenewer
-from django_throttlekit.runtime.stored import Stored
-from django_throttlekit.runtime.totals import Totals
 from django_throttlekit.runtime.writer import Buffer, Writer
 from django_throttlekit.stores import selection
 from django_throttlekit.stores.base import Store
-from django_throttlekit.stores.failover import Failover, Result
+from django_throttlekit.stores.failover.failover import Failover, Result
 from django_throttlekit.stores.memory import MemoryStore
 
 

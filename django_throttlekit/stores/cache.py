@@ -17,8 +17,8 @@ from django.core.cache.backends.memcached import BaseMemcachedCache, PyLibMCCach
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge
 from django_throttlekit.stores.base import StoreError
+from django_throttlekit.stores.batching import PAUSE, Contended, Decided, Trip, TripStore, shortened
 from django_throttlekit.stores.deadline import Deadline, T
-from django_throttlekit.stores.trips import PAUSE, Contended, Decided, Trip, TripStore, shortened
 
 # Memcached's clock ticks in seconds, so this lasts from one to two: what a killed worker costs.
 _LOCK_SECONDS = 2

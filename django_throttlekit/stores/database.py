@@ -12,10 +12,17 @@ from django.db import Error, IntegrityError, NotSupportedError, connections
 
 from django_throttlekit.core.types import Charge
 from django_throttlekit.stores.base import StoreError
+from django_throttlekit.stores.batching import (
+    Change,
+    Contended,
+    Decided,
+    Trip,
+    TripStore,
+    shortened,
+)
 from django_throttlekit.stores.deadline import Deadline
 from django_throttlekit.stores.dialects import dialect_of
-from django_throttlekit.stores.trips import Change, Contended, Decided, Trip, TripStore, shortened
-from django_throttlekit.stores.turns import HANGING_UP, hang_up, host_turn
+from django_throttlekit.stores.host_lock import HANGING_UP, hang_up, host_turn
 
 _SWEEP_EVERY = 50  # new rows; each sweep deletes up to four times as many
 # We keep a connection between trips only while the server has this many free, and half of all.

@@ -13,10 +13,10 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.step import expiry
 from django_throttlekit.core.types import Answer, Charge, Op
 from django_throttlekit.stores.base import PROBE, Store
+from django_throttlekit.stores.batching import Trip
 from django_throttlekit.stores.cache import CacheStore, Client, lifetime
 from django_throttlekit.stores.deadline import DeadlineExecutor
-from django_throttlekit.stores.spread import by_subject, spread_calls
-from django_throttlekit.stores.trips import Trip
+from django_throttlekit.stores.sharding import by_subject, spread_calls
 
 _MAX_SOUGHT = 10_000  # keys that a worker remembers having looked for
 _SEEK_PAUSE = 30.0  # seconds without looking, after a server has failed to answer

@@ -15,11 +15,11 @@ from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.engine.caller import Caller
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies import subjects
-from django_throttlekit.policies.addresses import Addressing, Client
+from django_throttlekit.policies.addresses import Addressing, ClientAddress
 from django_throttlekit.policies.hooks import Hook, NeedsUser
 from django_throttlekit.policies.keys import Key, meta_name
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.web import bodies, urls, wayback
+from django_throttlekit.web import admin_bypass, bodies, urls
 from django_throttlekit.web.scopes import ScopeRequest
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class RequestCaller(Caller):
         request: HttpRequest,
         *,
         settles: bool = True,
-        client: Client | None = None,
+        client: ClientAddress | None = None,
     ) -> None:
         """`client` is given where a framework finds the address in its own way."""
         self.addressing, self.request, self.settles = addressing, request, settles
@@ -131,10 +131,10 @@ class RequestCaller(Caller):
 
     def is_undoing(self) -> bool:
         has_session = settings.SESSION_COOKIE_NAME in self.plain.META.get("HTTP_COOKIE", "")
-        return has_session and bool(wayback.permissions_for(self.plain))
+        return has_session and bool(admin_bypass.permissions_for(self.plain))
 
     def may_undo(self) -> bool:
-        return wayback.has_any(self.signed_in(), wayback.permissions_for(self.plain))
+        return admin_bypass.has_any(self.signed_in(), admin_bypass.permissions_for(self.plain))
 
 
 class EarlyCaller(RequestCaller):

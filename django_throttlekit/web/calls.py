@@ -23,9 +23,9 @@ from django_throttlekit.web.callers import RequestCaller
 _BY_USER = (Key("user"),)
 
 
-def find(live: Runtime, policy: Policy | str) -> Policy | str:
+def find(runtime: Runtime, policy: Policy | str) -> Policy | str:
     """A name may stand for a policy in settings, in the admin, or in code."""
-    snapshot = live.loader.snapshot
+    snapshot = runtime.loader.snapshot
     if isinstance(policy, str) and policy not in snapshot.named:
         if declared := in_code.named(policy):
             return declared[0]
@@ -35,7 +35,7 @@ def find(live: Runtime, policy: Policy | str) -> Policy | str:
 
 
 def prepare(
-    live: Runtime,
+    runtime: Runtime,
     policy: Policy | str,
     subject: object,
     cost: int | None,
@@ -44,18 +44,18 @@ def prepare(
     settles: bool = False,
     any_method: bool = False,
 ) -> tuple[Caller, Binding]:
-    policy, cost = find(live, policy), None if cost is None else read_cost(cost)
+    policy, cost = find(runtime, policy), None if cost is None else read_cost(cost)
     caller: Caller
     if scopes.is_scope(subject):
         subject = scopes.request_for(subject)
     if hasattr(subject, "META"):
-        caller = RequestCaller(live.addressing, cast(HttpRequest, subject))
+        caller = RequestCaller(runtime.addressing, cast(HttpRequest, subject))
     else:
-        caller = ValueCaller(live.addressing, subject)
+        caller = ValueCaller(runtime.addressing, subject)
     caller.settles, caller.cost, caller.tier = settles, cost, tier
     if any_method:
         caller.method = None
-    if (found := live.loader.snapshot.policy(policy)) and (found.hooks or found.concurrency):
+    if (found := runtime.loader.snapshot.policy(policy)) and (found.hooks or found.concurrency):
         _check_usable(found, caller, cost)
     if found and (settles or found.plan):
         _check_is_no_id(found, subject)
@@ -63,11 +63,16 @@ def prepare(
 
 
 def prepare_account(
-    live: Runtime, policy: Policy | str, subject: object, tier: str | None, *, grants: bool = False
+    runtime: Runtime,
+    policy: Policy | str,
+    subject: object,
+    tier: str | None,
+    *,
+    grants: bool = False,
 ) -> tuple[Caller, Binding]:
     """For a call that reads or adds to a quota. With `grants`, it may query the database."""
-    caller, binding = prepare(live, policy, subject, 0, tier, any_method=True)
-    if found := live.loader.snapshot.policy(binding.policy):
+    caller, binding = prepare(runtime, policy, subject, 0, tier, any_method=True)
+    if found := runtime.loader.snapshot.policy(binding.policy):
         _check_is_no_id(found, subject, look_up=grants)
     return caller, binding
 

@@ -16,7 +16,7 @@ from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.runtime import Runtime
-from django_throttlekit.web import headers, responses, serving, settlement
+from django_throttlekit.web import current_request, headers, responses, settlement
 from django_throttlekit.web.callers import EarlyCaller, RequestCaller
 from django_throttlekit.web.state import RequestState, enter
 
@@ -105,7 +105,11 @@ def is_for_denied_view(refusal: Violation, config: Config) -> bool:
 
 def is_left_to_middleware(state: RequestState, response: object) -> bool:
     """Only the middleware sees what answer is made of a view's exception, so it closes then."""
-    return response is None and state.raised is not None and serving.current.get() is state.request
+    return (
+        response is None
+        and state.raised is not None
+        and current_request.current.get() is state.request
+    )
 
 
 def close(state: RequestState, response: HttpResponseBase | None) -> None:
@@ -114,7 +118,7 @@ def close(state: RequestState, response: HttpResponseBase | None) -> None:
     if settlement.is_due(state, response):
         settlement.settle(state, response)
     if response is not None:
-        _dress_once_judged(state, response)
+        _add_headers_once_judged(state, response)
 
 
 async def aclose(state: RequestState, response: HttpResponseBase | None) -> None:
@@ -127,10 +131,10 @@ async def aclose(state: RequestState, response: HttpResponseBase | None) -> None
     if settlement.is_due(state, response):
         await settlement.asettle(state, response)
     if response is not None:
-        _dress_once_judged(state, response)
+        _add_headers_once_judged(state, response)
 
 
-def dress(state: RequestState, response: HttpResponseBase) -> None:
+def add_headers(state: RequestState, response: HttpResponseBase) -> None:
     outcome, families = state.outcome, state.runtime.config.headers
     if state.refusal and settlement.was_refused(state, response):
         ours = headers.build(outcome, state.refusal, state.settled, families)
@@ -139,11 +143,11 @@ def dress(state: RequestState, response: HttpResponseBase) -> None:
         headers.add(response, headers.build(outcome, None, state.settled, families))
 
 
-def _dress_once_judged(state: RequestState, response: HttpResponseBase) -> None:
+def _add_headers_once_judged(state: RequestState, response: HttpResponseBase) -> None:
     """Which limit the headers report depends on the refunds, and those may await rendering."""
-    dress(state, response)
+    add_headers(state, response)
     if not state.judged and state.reservations and isinstance(response, SimpleTemplateResponse):
-        response.add_post_render_callback(partial(dress, state))
+        response.add_post_render_callback(partial(add_headers, state))
 
 
 def _passed_on(state: RequestState, refusal: HttpResponseBase) -> HttpResponseBase:
@@ -169,7 +173,7 @@ def _admit(state: RequestState, outcome: Outcome, handover: Handover | None) -> 
 
 def _is_ours_to_answer(error: Exception, opened: bool) -> bool:
     """The middleware answers a view's RateLimited if it is there: transactions are over by then."""
-    return isinstance(error, RateLimited) and opened and serving.current.get() is None
+    return isinstance(error, RateLimited) and opened and current_request.current.get() is None
 
 
 def _answer_after_rollback(state: RequestState, error: RateLimited) -> HttpResponseBase:

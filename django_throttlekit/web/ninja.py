@@ -13,13 +13,13 @@ from ninja.errors import AuthorizationError, HttpError, Throttled
 from ninja.openapi.schema import OpenAPISchema
 from ninja.operation import Operation
 
-from django_throttlekit import runtime
 from django_throttlekit.compat import ninja as compat
 from django_throttlekit.compat.wrapping import wrap_on_class
 from django_throttlekit.engine.outcome import RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.web import lifecycle, responses, schemas
+from django_throttlekit.runtime import aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.web import lifecycle, openapi, responses
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.headers import retry_after
 from django_throttlekit.web.stacks import on_operation, outermost_stack
@@ -47,7 +47,7 @@ def _view(
     compat.complete_mock(request, view, kwargs)
     call = partial(view, this, request, *args, **kwargs)
     with _leaving(request):
-        return lifecycle.serve(runtime.current(), request, None, call)
+        return lifecycle.serve(current_runtime(), request, None, call)
 
 
 async def _aview(
@@ -61,7 +61,7 @@ async def _aview(
     compat.complete_mock(request, view, kwargs)
     call = partial(view, this, request, *args, **kwargs)
     with _leaving(request):
-        return await lifecycle.aserve(runtime.current(), request, None, call)
+        return await lifecycle.aserve(current_runtime(), request, None, call)
 
 
 def _checks(check: Callable[..., Answer], operation: Operation, request: HttpRequest) -> Answer:
@@ -70,10 +70,12 @@ def _checks(check: Callable[..., Answer], operation: Operation, request: HttpReq
         answer = check(operation, request)
     if not state or (bindings := _due(state, operation, answer)) is None:
         return answer
-    live = runtime.ready()
-    outcome = decide(live, RequestCaller(live.addressing, request), bindings, earlier=state.outcome)
+    runtime = ready_runtime()
+    outcome = decide(
+        runtime, RequestCaller(runtime.addressing, request), bindings, earlier=state.outcome
+    )
     state.add(outcome)
-    if outcome.refusal and lifecycle.is_for_denied_view(outcome.refusal, live.config):
+    if outcome.refusal and lifecycle.is_for_denied_view(outcome.refusal, runtime.config):
         return lifecycle.refuse(state, outcome.refusal)
     return _refuse(state, operation, outcome.refusal) if outcome.refusal else answer
 
@@ -85,11 +87,11 @@ async def _achecks(
         answer = await check(operation, request)
     if not state or (bindings := _due(state, operation, answer)) is None:
         return answer
-    live = await runtime.aready()
-    caller = RequestCaller(live.addressing, request)
-    outcome = await adecide(live, caller, bindings, earlier=state.outcome)
+    runtime = await aready_runtime()
+    caller = RequestCaller(runtime.addressing, request)
+    outcome = await adecide(runtime, caller, bindings, earlier=state.outcome)
     state.add(outcome)
-    if outcome.refusal and lifecycle.is_for_denied_view(outcome.refusal, live.config):
+    if outcome.refusal and lifecycle.is_for_denied_view(outcome.refusal, runtime.config):
         return await lifecycle.arefuse(state, outcome.refusal)
     return _refuse(state, operation, outcome.refusal) if outcome.refusal else answer
 
@@ -150,13 +152,13 @@ def _on_exception(
         return error.response
     if not isinstance(error, RateLimited | Throttled):
         return handle(api, request, error)
-    state = state_of(request) or RequestState(runtime.current(), request)
+    state = state_of(request) or RequestState(current_runtime(), request)
     if isinstance(error, RateLimited):
         theirs = _exception(state.add_raised(error))
         error = error if compat.has_handler(api, RateLimited) else theirs
     state.throttled, state.refusal_response = True, handle(api, request, error)
     if state is not state_of(request):
-        lifecycle.dress(state, state.refusal_response)
+        lifecycle.add_headers(state, state.refusal_response)
     return state.refusal_response
 
 
@@ -169,8 +171,8 @@ def _operation_details(
             each: route for route in routes() for each in compat.operations_of(route.view)
         }
         known["throttlekit_routes"] = found
-    route, snapshot = known["throttlekit_routes"].get(operation), runtime.current().loader.snapshot
+    route, snapshot = known["throttlekit_routes"].get(operation), current_runtime().loader.snapshot
     routed = snapshot.router.at(route.path, route.name) if route else ()
-    if schemas.may_refuse(snapshot, [*routed, *on_operation(operation)], operation.methods):
-        schemas.describe(details["responses"], 429)
+    if openapi.may_refuse(snapshot, [*routed, *on_operation(operation)], operation.methods):
+        openapi.describe(details["responses"], 429)
     return details

@@ -11,15 +11,15 @@ from django.utils.translation import gettext_lazy as _
 from rest_framework import exceptions
 from rest_framework.request import Request
 
-from django_throttlekit import runtime
 from django_throttlekit.compat.http import on_close
 from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.compat.wrapping import wrap_on_class, wrap_on_instance
 from django_throttlekit.core.types import Op
 from django_throttlekit.engine.outcome import RateLimited, Violation
 from django_throttlekit.engine.pipeline import decide
-from django_throttlekit.policies.addresses import Client
+from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.binding import Binding
+from django_throttlekit.runtime import current_runtime, ready_runtime
 from django_throttlekit.web import lifecycle, responses, settlement
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.headers import retry_after
@@ -41,12 +41,12 @@ def apply(
     request: Request,
     view: "APIView",
     bindings: Sequence[Binding],
-    client: Client | None = None,
+    client: ClientAddress | None = None,
     subjects: Mapping[Binding, Sequence[str]] | None = None,
 ) -> Violation | None:
     """Decide on `bindings` and on what was deferred. Gives a 429, and raises any other refusal."""
-    live = runtime.ready()
-    state, opened = enter(live, plain_request(request))
+    runtime = ready_runtime()
+    state, opened = enter(runtime, plain_request(request))
     dispatching = hasattr(view, "headers")  # and not a throttle that is being called by hand
     if opened and dispatching:  # DRF gives a throttle no sight of the response
         wrap_on_instance(view, "finalize_response", partial(_finalize, state))
@@ -54,10 +54,10 @@ def apply(
     # DRF runs every throttle even after one has denied, and those must spend nothing.
     op = Op.REFUSE if hasattr(view, _REFUSED) else Op.HIT
     caller = RequestCaller(
-        live.addressing, request, settles=dispatching or not opened, client=client
+        runtime.addressing, request, settles=dispatching or not opened, client=client
     )
     caller.subjects = subjects or {}
-    outcome = decide(live, caller, (*state.take_deferred(), *bindings), op, state.outcome)
+    outcome = decide(runtime, caller, (*state.take_deferred(), *bindings), op, state.outcome)
     state.add(outcome)
     if opened and not dispatching:
         state.closed = state.judged = True
@@ -103,7 +103,7 @@ def _handle_exception(
     """A RateLimited is answered as a throttle's refusal is, through the project's handler."""
     if not isinstance(error, RateLimited | exceptions.Throttled):
         return handle(view, error)
-    state, opened = enter(runtime.current(), plain_request(view.request))
+    state, opened = enter(current_runtime(), plain_request(view.request))
     if opened:
         wrap_on_instance(view, "finalize_response", partial(_finalize, state))
     theirs = _exception(state.add_raised(error)) if isinstance(error, RateLimited) else error
@@ -143,7 +143,7 @@ def _finalize(
     elif isinstance(response, SimpleTemplateResponse) and not response.is_rendered:
         response.add_post_render_callback(partial(lifecycle.close, state))
     else:
-        lifecycle.dress(state, response)
+        lifecycle.add_headers(state, response)
         on_close(response, partial(lifecycle.close, state, response))
     return response
 

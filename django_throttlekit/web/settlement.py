@@ -199,7 +199,7 @@ async def _aguarded(
 
 @cache
 def _this_thread() -> threading.local:
-    """Made on first use, so that under gevent it is one that knows of greenlets."""
+    """ChargeRecord on first use, so that under gevent it is one that knows of greenlets."""
     return threading.local()
 
 

@@ -12,7 +12,7 @@ from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Plan, Policy, limiter, ratelimit
 from django_throttlekit.models import Denial, Override, QuotaUsage
-from django_throttlekit.operations import targets
+from django_throttlekit.support import targets
 from tests.project.views import ok
 from tests.support import statuses
 from tests.support.servers import Redis

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from django_throttlekit import Policy, limiter, ratelimit
+from django_throttlekit.audit import summaries
 from django_throttlekit.models import Override
-from django_throttlekit.runtime import summaries
 from tests.project.views import ok
 from tests.support import statuses
 

@@ -13,9 +13,9 @@ from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Policy, limiter, ratelimit
 from django_throttlekit.admin import denials
+from django_throttlekit.audit.denial_search import search
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.operations import targets
-from django_throttlekit.operations.denials import search
+from django_throttlekit.support import targets
 from tests.project.views import ok
 from tests.support import statuses
 from tests.support.forms import ADMIN, staff

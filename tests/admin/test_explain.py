@@ -6,7 +6,7 @@ from rest_framework.authtoken.models import Token
 
 from django_throttlekit import limiter, ratelimit
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.operations.explain import explain
+from django_throttlekit.support.explain import explain
 from tests.project.views import ok
 from tests.support import statuses
 from tests.support.forms import ADMIN

@@ -11,9 +11,9 @@ from django.test.utils import CaptureQueriesContext
 
 from django_throttlekit import Policy, limiter
 from django_throttlekit.models import Override, StoredPolicy
-from django_throttlekit.operations import targets
-from django_throttlekit.operations.override_states import state
+from django_throttlekit.overrides.effects import state
 from django_throttlekit.policies.policy import in_code
+from django_throttlekit.support import targets
 from tests.support.forms import ADMIN, Form, staff
 
 pytestmark = pytest.mark.django_db

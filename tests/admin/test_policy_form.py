@@ -7,8 +7,8 @@ from django.contrib.admin.models import LogEntry
 from django.test import Client
 
 from django_throttlekit import Plan, Policy, limiter, ratelimit
+from django_throttlekit.logins.policies import GUARD
 from django_throttlekit.models import Override, StoredPolicy
-from django_throttlekit.policies.logins import GUARD
 from tests.project.views import ok
 from tests.support import left, statuses
 from tests.support.forms import ADMIN, Form, staff

@@ -66,7 +66,13 @@ def test_on_mariadb_old_rows_stay_and_names_that_look_alike_are_then_apart(maria
 
 def test_the_database_side_passes_on_mariadb(maria):
     settings = {"DATABASES": {"default": maria.database()}}
-    suites = ["tests/runtime", "tests/admin/test_pages.py", "tests/test_command.py"]
+    suites = [
+        "tests/runtime",
+        "tests/audit",
+        "tests/quotas/test_ledger.py",
+        "tests/admin/test_pages.py",
+        "tests/test_command.py",
+    ]
     # Django's own table of users cannot hold both "ada" and "Ada" there.
     suites += ["-k", "not a_name_that_fits_two_users"]
     done = subprocess.run(

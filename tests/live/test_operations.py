@@ -103,7 +103,13 @@ def test_a_server_that_skips_checks_refuses_wrong_configuration_at_start_up():
 @pytest.mark.parametrize("routed", [False, True], ids=["one database", "routed"])
 def test_the_database_side_passes_on_postgresql_with_uuid_users(postgres, routed):
     settings = {"DATABASES": {"default": postgres.database()}, "UUID_USERS": True}
-    suites = ["tests/runtime", "tests/admin/test_pages.py", "tests/test_command.py"]
+    suites = [
+        "tests/runtime",
+        "tests/audit",
+        "tests/quotas/test_ledger.py",
+        "tests/admin/test_pages.py",
+        "tests/test_command.py",
+    ]
     if routed:
         settings["DATABASES"]["limits"] = postgres.database()
         settings["DATABASE_ROUTERS"], suites = (

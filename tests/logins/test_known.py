@@ -17,14 +17,15 @@ from django.http import HttpResponse
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
-from django_throttlekit import limiter, runtime
+from django_throttlekit import limiter
 from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
 from django_throttlekit.logins import accounts
+from django_throttlekit.logins import operations as logins
 from django_throttlekit.logins.browsers import COOKIE, MAX_PASSES
 from django_throttlekit.models import Denial, Override, StoredPolicy
-from django_throttlekit.operations import logins
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.limits import fingerprint
+from django_throttlekit.runtime import current_runtime
 from tests.logins import views
 from tests.logins.conftest import ELSEWHERE, GUARD, HOME, RIGHT, attempt, attempts, spread
 
@@ -290,9 +291,9 @@ def test_a_first_login_makes_only_the_backends_query(ada, rf):
 
 
 def test_two_first_logins_at_once_leave_the_address_known(ada):
-    live, client = runtime.current(), runtime.current().addressing.client({"REMOTE_ADDR": HOME})
-    for account in [accounts.look_up(live, "ada", client, "") for _ in range(2)]:
-        accounts.trust(live, account, client, None)
+    runtime, client = current_runtime(), current_runtime().addressing.client({"REMOTE_ADDR": HOME})
+    for account in [accounts.look_up(runtime, "ada", client, "") for _ in range(2)]:
+        accounts.trust(runtime, account, client, None)
     ada.save()
     lock()
     assert attempt(password=RIGHT) == 302
@@ -307,7 +308,7 @@ def test_in_an_outage_a_worker_knows_the_addresses_that_it_has_seen(on_redis, ad
 
 def test_what_the_last_release_stored_still_holds(ada, on_redis, clock):
     """Its marks were anchored windows, whose counts stood for a user or were random."""
-    subject, stores = subjects.typed("ada"), runtime.current().stores
+    subject, stores = subjects.typed("ada"), current_runtime().stores
     for name, days, value in (("freed",), 90, 77), (("signed in", f"ip:{HOME}", False), 30, 12345):
         counter = fingerprint("login", *name)
         kind = Limit(Algorithm.ANCHORED_WINDOW, 2**42, days * DAY * 1000, 2**42, counter=counter)

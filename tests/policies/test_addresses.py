@@ -1,8 +1,8 @@
 import pytest
 
-from django_throttlekit import runtime
 from django_throttlekit.models import Override
-from django_throttlekit.operations import targets
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.support import targets
 from tests.support import statuses
 
 NETWORKS = ["10.0.0.0/8", "2001:db8:ffff::/48"]
@@ -11,7 +11,7 @@ NETWORKS = ["10.0.0.0/8", "2001:db8:ffff::/48"]
 def client_of(peer, forwarded=None, **meta):
     if forwarded is not None:
         meta["HTTP_X_FORWARDED_FOR"] = forwarded
-    return runtime.current().addressing.client({"REMOTE_ADDR": peer, **meta})
+    return current_runtime().addressing.client({"REMOTE_ADDR": peer, **meta})
 
 
 @pytest.mark.parametrize("proxies", [1, NETWORKS, " 10.0.0.0/8, ::1"])
@@ -132,7 +132,7 @@ def test_with_a_sign_of_a_proxy_visitors_count_apart_whatever_they_write(
     assert {get(f"203.0.113.{n}") for n in range(70)} == {200}
     assert [get(f"192.0.2.{n}, 198.51.100.1") for n in range(61)] == [200] * 60 + [429]
     assert [get(f"192.0.2.{n}", "198.51.100.2") for n in range(61)] == [200] * 60 + [429]
-    assert runtime.current().addressing.crowded_proxy is None
+    assert current_runtime().addressing.shared_proxy is None
 
 
 @pytest.mark.parametrize("peer", ["", "127.0.0.1"], ids=["unix socket", "setting"])
@@ -165,7 +165,7 @@ def test_an_explicit_zero_outranks_every_sign_and_is_not_questioned(settings, co
     settings.USE_X_FORWARDED_HOST, settings.NINJA_NUM_PROXIES = True, 1
     configure(TRUSTED_PROXIES=0)
     assert {client_of("10.0.0.5", f"192.0.2.{n}").text for n in range(3)} == {"10.0.0.5"}
-    assert (runtime.current().addressing.crowded_proxy, caplog.text) == (None, "")
+    assert (current_runtime().addressing.shared_proxy, caplog.text) == (None, "")
 
 
 @pytest.mark.parametrize(

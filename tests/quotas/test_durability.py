@@ -6,16 +6,17 @@ import pytest
 from django.core.cache import cache
 from django.db import connection
 
-from django_throttlekit import Policy, RateLimited, limiter, ratelimit, runtime
+from django_throttlekit import Policy, RateLimited, limiter, ratelimit
 from django_throttlekit.models import QuotaUsage
-from django_throttlekit.runtime import testparts
-from django_throttlekit.stores import breaker, selection
+from django_throttlekit.runtime import current_runtime, discard_runtime, testparts
+from django_throttlekit.stores import selection
 from django_throttlekit.stores.base import Busy
+from django_throttlekit.stores.failover import breaker
+from django_throttlekit.stores.host_lock import host_turn
 from django_throttlekit.stores.memory import MemoryStore
-from django_throttlekit.stores.turns import host_turn
 from django_throttlekit.testing import manual_clock
 from tests.project.views import ok
-from tests.runtime.test_ledger import tables_missing
+from tests.quotas.test_ledger import tables_missing
 from tests.support import statuses
 from tests.support.servers import Redis, wait_for
 from tests.support.site import Site
@@ -25,12 +26,12 @@ LOCMEM = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
 
 
 def served(times=25):
-    runtime.current().stores.recent.entries.clear()  # so that the store is asked
+    current_runtime().stores.recent.entries.clear()  # so that the store is asked
     return sum(limiter.hit(MONTH, "a").allowed for _ in range(times))
 
 
 def billed():
-    writer = runtime.current().writer
+    writer = current_runtime().writer
     wait_for(lambda: writer.thread.wake() or not writer.pending)
     return sum(row.used for row in QuotaUsage.objects.all())
 
@@ -41,11 +42,11 @@ def own_redis(settings, production, monkeypatch):
     with Redis() as server:
         settings.CACHES = {"default": server.cache()}
         yield server
-        runtime.discard()
+        discard_runtime()
 
 
 def recovered():
-    wait_for(lambda: limiter.usage(MONTH, "a") and not runtime.current().stores.primary.error)
+    wait_for(lambda: limiter.usage(MONTH, "a") and not current_runtime().stores.primary.error)
 
 
 def test_a_spent_quota_stays_spent_whatever_happens_to_redis(own_redis):
@@ -56,7 +57,7 @@ def test_a_spent_quota_stays_spent_whatever_happens_to_redis(own_redis):
     assert served() == 0
     with own_redis.stopped():
         assert served() == 0
-        runtime.discard()  # a worker that has seen nothing
+        discard_runtime()  # a worker that has seen nothing
         assert served() == 0
     recovered()
     assert (served(), billed()) == (0, 20)
@@ -160,7 +161,7 @@ def test_use_in_an_outage_reaches_the_store_though_its_worker_has_ended(own_redi
     assert (served(1), billed()) == (1, 1)
     with own_redis.read_only():
         assert (served(), billed()) == (19, 20)
-        runtime.discard()
+        discard_runtime()
     wait_for(lambda: limiter.usage(MONTH, "a")[0].used == 20)
     assert (served(), billed()) == (0, 20)
 
@@ -184,7 +185,7 @@ def test_usage_comes_from_the_ledger_while_the_store_is_too_contended(own_redis,
         raise Busy
 
     assert (served(5), billed()) == (5, 5)
-    monkeypatch.setattr(runtime.current().stores.primary.store, "run", busy)
+    monkeypatch.setattr(current_runtime().stores.primary.store, "run", busy)
     [usage] = limiter.usage(MONTH, "a")
     assert (usage.used, usage.remaining, usage.limit) == (5, 15, 20)
 

@@ -13,7 +13,8 @@ from django.core.management import CommandError, call_command
 
 from django_throttlekit import Plan, limiter
 from django_throttlekit.models import QuotaGrant, QuotaUsage
-from django_throttlekit.operations import instances, quotas
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.support import instances
 
 pytestmark = pytest.mark.django_db
 DAY = 86400

@@ -6,11 +6,11 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import OperationalError
 
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
 from django_throttlekit.core import calendar
 from django_throttlekit.models import QuotaUsage
-from django_throttlekit.runtime import writer
-from django_throttlekit.runtime.ledger import Ledger
+from django_throttlekit.quotas.ledger import Ledger
+from django_throttlekit.runtime import current_runtime, writer
 from tests.support.site import Site
 
 MONTH = Policy("month", "10/month")
@@ -49,7 +49,7 @@ def test_a_stopping_process_outwaits_a_lock_on_its_row(production, monkeypatch):
     monkeypatch.setattr(writer, "LOCKED", 0.02)
     monkeypatch.setattr(Ledger, "_write", locked_at_first)
     limiter.hit(MONTH, "a", 3)
-    runtime.current().writer.drain()
+    current_runtime().writer.drain()
     assert [row.used for row in QuotaUsage.objects.all()] == [3]
 
 

@@ -11,15 +11,14 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import connections, transaction
 
-from django_throttlekit import runtime
+from django_throttlekit.core.clock import moment
 from django_throttlekit.models import Counter, Override, StoredPolicy
-from django_throttlekit.policies.override_index import Rule
-from django_throttlekit.runtime import loader, stored
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.overrides.index import Rule
+from django_throttlekit.runtime import config_reader, current_runtime, loader
 from tests.support import statuses
 from tests.support.servers import wait_for
 
-PAGE = 2**stored.PAGE_BITS
+PAGE = 2**config_reader.PAGE_BITS
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def worker(production):
     Override.objects.bulk_create(
         Override(pk=n, action="block", subject=f"user:{n}") for n in range(1, 3 * PAGE)
     )
-    other = loader.Loader({}, runtime.current().stores)
+    other = loader.Loader({}, current_runtime().stores)
     other.load()
     return other
 
@@ -92,13 +91,13 @@ def test_a_thorough_look_drops_what_was_deleted_by_sql_or_has_expired(worker, cl
 
 def test_a_bare_announcement_covers_an_update(worker):
     Override.objects.update(action="allow")
-    runtime.current().loader.announce()
+    current_runtime().loader.announce()
     assert actions(worker.load(thorough=False), "user:7") == ["allow"]
 
 
 def test_a_transaction_is_announced_once(production, monkeypatch):
     announced = []
-    monkeypatch.setattr(runtime.current().loader, "announce", announced.append)
+    monkeypatch.setattr(current_runtime().loader, "announce", announced.append)
     with transaction.atomic():
         for pk in 1, 2, PAGE:
             Override.objects.create(pk=pk, action="block", subject="user:1")
@@ -108,7 +107,7 @@ def test_a_transaction_is_announced_once(production, monkeypatch):
 
 @pytest.mark.parametrize("thorough", [True, False])
 def test_of_two_overlapping_loads_the_newer_stands(worker, monkeypatch, thorough):
-    has_read, may_end, read = threading.Event(), threading.Event(), stored.read
+    has_read, may_end, read = threading.Event(), threading.Event(), config_reader.read
 
     def slow_at_first(*args):
         found = read(*args)
@@ -117,7 +116,7 @@ def test_of_two_overlapping_loads_the_newer_stands(worker, monkeypatch, thorough
             may_end.wait(20)
         return found
 
-    monkeypatch.setattr(stored, "read", slow_at_first)
+    monkeypatch.setattr(config_reader, "read", slow_at_first)
     policy = StoredPolicy.objects.create(name="p", rate="1/h")
     with ThreadPoolExecutor(1) as thread:
         older = thread.submit(worker.load)
@@ -142,12 +141,12 @@ def test_after_idling_the_first_request_obeys_even_an_unannounced_change(
 
 
 def test_a_hung_database_holds_up_one_request_and_no_more(production, monkeypatch, client):
-    answers, read = threading.Event(), stored.read
-    monkeypatch.setattr(stored, "read", lambda *args: answers.wait(20) and read(*args))
+    answers, read = threading.Event(), config_reader.read
+    monkeypatch.setattr(config_reader, "read", lambda *args: answers.wait(20) and read(*args))
     monkeypatch.setattr(loader, "FIRST_WAIT", 0.1)
     Override.objects.create(action="block", subject="ip:127.0.0.1")
     assert statuses(client, "/ok/", 1) == [200]
-    assert not runtime.current().loader.stale
+    assert not current_runtime().loader.stale
     answers.set()
     wait_for(lambda: client.get("/ok/").status_code == 403)
 

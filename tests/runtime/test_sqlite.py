@@ -7,8 +7,9 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import connection, transaction
 
+from django_throttlekit.audit import denial_buffer
 from django_throttlekit.models import Denial
-from django_throttlekit.runtime import audit, database
+from django_throttlekit.runtime import database
 from django_throttlekit.runtime.writer import BackgroundWriter
 from django_throttlekit.stores import base
 
@@ -23,7 +24,7 @@ def _wal(transactional_db):
 @pytest.fixture
 def write(clock):
     """Starts to write one denial, on a thread of its own."""
-    buffer = audit.Audit(30)
+    buffer = denial_buffer.Audit(30)
     buffer.record("p", "s", "denied", clock.ms, dict)
     with ThreadPoolExecutor(1) as thread:
         yield lambda: thread.submit(BackgroundWriter([buffer], in_use=lambda: False).write)

@@ -7,10 +7,11 @@ from django.db import transaction
 from rest_framework.authentication import SessionAuthentication
 from rest_framework.authtoken.models import Token
 
-from django_throttlekit import Policy, limiter, ratelimit, runtime
+from django_throttlekit import Policy, limiter, ratelimit
+from django_throttlekit.core.clock import moment
 from django_throttlekit.models import Denial, Override, StoredPolicy
-from django_throttlekit.operations import targets
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.support import targets
 from tests.project.views import Api, ok
 from tests.support import left, statuses
 from tests.support.servers import wait_for
@@ -100,7 +101,7 @@ def test_a_worker_obeys_what_is_committed_and_ignores_what_is_rolled_back(produc
 def test_a_worker_finds_an_update_that_nothing_announced(production, client, monkeypatch):
     monkeypatch.setattr("django_throttlekit.runtime.loader.RELOAD", 0.2)
     StoredPolicy.objects.create(name="p", rate="999/s", paths=["/ok/"])
-    assert runtime.current().loader.snapshot.rows == {}
+    assert current_runtime().loader.snapshot.rows == {}
     assert left(client.get("/ok/")) == 998
     StoredPolicy.objects.update(rate="0/s")
     wait_for(lambda: client.get("/ok/").status_code == 429, 5)

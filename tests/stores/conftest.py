@@ -1,9 +1,8 @@
 import pytest
 from django.db import connections
 
-from django_throttlekit import runtime
 from django_throttlekit.models import LedgerMark, QuotaUsage
-from django_throttlekit.runtime import testparts
+from django_throttlekit.runtime import current_runtime, testparts
 from django_throttlekit.stores import selection
 from django_throttlekit.testing import isolated
 from tests.support.mariadb import mariadb  # noqa: F401
@@ -97,11 +96,11 @@ def use_store(request, settings, monkeypatch, configure, django_db_setup, django
                 c.cache, c.state_dir, c.store_timeout, testparts.scope.namespace
             ),
         )
-        live = runtime.current()
+        runtime = current_runtime()
         # No stored policies, and no audit: these tests are of the stores alone.
-        monkeypatch.setattr(type(live.loader), "stale", False)
-        monkeypatch.setattr(live.audit, "record", lambda *args: None)
-        return live.stores.primary
+        monkeypatch.setattr(type(runtime.loader), "stale", False)
+        monkeypatch.setattr(runtime.audit, "record", lambda *args: None)
+        return runtime.stores.primary
 
     with django_db_blocker.unblock():
         with isolated():  # inside the patches, which it needs to clear up

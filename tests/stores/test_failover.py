@@ -8,9 +8,10 @@ import fakeredis
 import pytest
 from asgiref.sync import async_to_sync
 
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
 from django_throttlekit.models import Denial
-from django_throttlekit.stores import breaker, recent
+from django_throttlekit.runtime import current_runtime, discard_runtime
+from django_throttlekit.stores.failover import breaker, denial_cache
 from django_throttlekit.testing import isolated, manual_clock
 from tests.support import statuses
 from tests.support.servers import Memcached, Redis, free_port, wait_for
@@ -68,7 +69,7 @@ def test_an_outage_is_limited_locally_logged_once_and_recovered_from(
     monkeypatch.setattr(breaker, "COOL_DOWN", 0.05)
     with server() as running:
         settings.CACHES = {"default": running.cache()}
-        monkeypatch.setattr(type(runtime.current().loader), "stale", False)
+        monkeypatch.setattr(type(current_runtime().loader), "stale", False)
         hit(POLICY, "warm")
         with getattr(running, fault)():
             assert [hit(POLICY, "a").allowed for _ in range(3)] == [True, True, False]
@@ -81,7 +82,7 @@ def test_an_outage_is_limited_locally_logged_once_and_recovered_from(
             (True, False),
             (False, True),
         ]
-        runtime.discard()
+        discard_runtime()
 
 
 def test_a_burst_past_the_pool_is_counted_exactly_on_few_connections(on_redis, configure):
@@ -95,7 +96,7 @@ def test_a_burst_past_the_pool_is_counted_exactly_on_few_connections(on_redis, c
         threads = pool.map(lambda _: limiter.hit(policy, "a"), range(400))
         assert sum(map(bool, [*async_to_sync(burst)(), *threads])) == 300
     assert on_redis.call("INFO")["total_connections_received"] - before <= 16 + 1
-    assert not runtime.current().stores.primary.changes
+    assert not current_runtime().stores.primary.changes
 
 
 @pytest.mark.parametrize("name", ["django-redis", "sentinel", "cluster", "pymemcache", "database"])
@@ -118,7 +119,7 @@ def test_a_worker_whose_threads_are_busy_does_not_blame_its_store(use_store, nam
 
 def test_a_store_too_busy_to_answer_denies_and_is_no_outage(monkeypatch):
     monkeypatch.setattr(breaker, "PATIENCE", 0.01)
-    primary = runtime.current().stores.primary
+    primary = current_runtime().stores.primary
     turns = primary.circuit("a").turns
     turn = turns.get()
     decision = limiter.hit(POLICY, "a")
@@ -132,8 +133,8 @@ class TestMemoryOfDenials:
     @pytest.fixture
     def calls(self, on_redis, monkeypatch):
         """Redis's count of script calls. Denials are remembered for long, and nothing polls."""
-        monkeypatch.setattr(recent, "_TRUSTED_MS", 60_000)
-        monkeypatch.setattr(type(runtime.current().loader), "stale", False)
+        monkeypatch.setattr(denial_cache, "_TRUSTED_MS", 60_000)
+        monkeypatch.setattr(type(current_runtime().loader), "stale", False)
         assert [limiter.hit(POLICY, "a").allowed for _ in range(3)] == [True, True, False]
         start = on_redis.script_calls()
         return lambda: on_redis.script_calls() - start
@@ -143,7 +144,7 @@ class TestMemoryOfDenials:
         assert calls() == 0
         assert waits == sorted(waits, reverse=True)
         assert waits[0] > waits[-1] >= limiter.peek(POLICY, "a").retry_after - 0.001
-        assert sum(tally.count for tally in runtime.current().audit.buffer.values()) == 10_001
+        assert sum(tally.count for tally in current_runtime().audit.buffer.values()) == 10_001
 
     def test_it_answers_only_for_the_same_rate_and_cost(self, calls):
         assert limiter.hit(POLICY, "a", cost=0)
@@ -175,14 +176,14 @@ class TestMemoryOfDenials:
         assert limiter.hit(POLICY, "a")
 
     def test_it_is_bounded(self, calls, monkeypatch):
-        monkeypatch.setattr(recent, "MAX_DENIALS", 50)
+        monkeypatch.setattr(denial_cache, "MAX_DENIALS", 50)
         for subject in range(200):
             limiter.hit(POLICY, subject, cost=3)
-        assert len(runtime.current().stores.recent.entries) <= 50
+        assert len(current_runtime().stores.recent.entries) <= 50
 
 
 def test_a_pause_of_redis_loses_no_slot_no_refund_and_no_lockout(production, on_redis, monkeypatch):
-    monkeypatch.setattr(type(runtime.current().loader), "stale", False)
+    monkeypatch.setattr(type(current_runtime().loader), "stale", False)
     policy, strict = Policy("p", "5/h", concurrency=5), Policy("strict", "1/h", penalty="1day")
     assert [limiter.hit(strict, "b").allowed for _ in range(2)] == [True, False]
     with ExitStack() as requests:
@@ -192,10 +193,10 @@ def test_a_pause_of_redis_loses_no_slot_no_refund_and_no_lockout(production, on_
                 reservation.settle(0)
             requests.close()
             assert limiter.peek(strict, "b").retry_after > 86_000
-    wait_for(lambda: not runtime.current().stores._recovery.pending)
-    runtime.discard()  # so that only Redis knows
+    wait_for(lambda: not current_runtime().stores._recovery.pending)
+    discard_runtime()  # so that only Redis knows
     with limiter.reserve(policy, "a", cost=5):
-        assert not runtime.current().stores.primary.changes
+        assert not current_runtime().stores.primary.changes
 
 
 def test_a_projects_tests_may_run_on_fakeredis(settings):
@@ -204,4 +205,4 @@ def test_a_projects_tests_may_run_on_fakeredis(settings):
     settings.CACHES = {"default": {**cache, "OPTIONS": options}}
     with isolated():
         assert [limiter.hit(POLICY, "a").allowed for _ in range(3)] == [True, True, False]
-        assert not runtime.current().stores.primary.changes
+        assert not current_runtime().stores.primary.changes

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
 from django_throttlekit.core.types import Charge, Op
+from django_throttlekit.runtime import current_runtime
 from django_throttlekit.stores.embedded import EmbeddedStore
 from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.stores.selection import choose
@@ -137,10 +138,10 @@ def test_a_forked_child_shares_the_counters_and_not_the_connection(use_store):
     use_store("embedded")
     policy = Policy("p", "5/h")
     limiter.hit(policy, "a")
-    parent = runtime.current()
+    parent = current_runtime()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if not child:
-        os._exit(limiter.hit(policy, "a").remaining if runtime.current() is not parent else 99)
+        os._exit(limiter.hit(policy, "a").remaining if current_runtime() is not parent else 99)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
     assert limiter.hit(policy, "a").remaining == 2

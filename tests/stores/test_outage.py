@@ -9,11 +9,11 @@ from django_throttlekit.core.calendar import period_ends
 from django_throttlekit.core.rates import MONTH
 from django_throttlekit.core.types import Algorithm, Balance, Charge, Limit, Op
 from django_throttlekit.runtime.metrics import Metrics
-from django_throttlekit.stores import breaker, debts, sights
 from django_throttlekit.stores.base import Late, NotApplied, StoreError
-from django_throttlekit.stores.failover import Failover
+from django_throttlekit.stores.failover import breaker, last_readings, pending_writes
+from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.memory import MemoryStore
-from django_throttlekit.stores.spread import refunds
+from django_throttlekit.stores.sharding import refunds
 
 HOUR = 3600
 WINDOWS = [a for a in Algorithm if a < Algorithm.CALENDAR]
@@ -259,7 +259,11 @@ def test_neither_requests_in_flight_nor_a_guess_start_a_penalty(store, worker, c
     worker.passes(3, rate(3), subject="b")
     with store.down():
         _, crowded, penalty = worker.hit(*limits).readings
-        assert (crowded.crowded, crowded.retry_at, penalty.over) == (True, clock.ms + 1000, False)
+        assert (crowded.only_pending, crowded.retry_at, penalty.over) == (
+            True,
+            clock.ms + 1000,
+            False,
+        )
         worker.finish(in_flight[0])
         assert worker.passes(1, *limits)
     clock.advance(HOUR - 1)
@@ -347,8 +351,8 @@ def test_a_refund_that_is_owed_does_not_take_a_quota_below_the_ledger(store, wor
 
 
 def test_a_flood_of_subjects_or_of_hits_takes_bounded_memory(store, worker, clock, monkeypatch):
-    monkeypatch.setattr(sights, "MAX_SIGHTS", 20)
-    monkeypatch.setattr(debts, "MAX_DEBTS", 100)
+    monkeypatch.setattr(last_readings, "MAX_SIGHTS", 20)
+    monkeypatch.setattr(pending_writes, "MAX_DEBTS", 100)
     held = worker.hit(SLOT)
     with store.down():
         for _ in range(300):

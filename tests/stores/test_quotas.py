@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from django_throttlekit import Policy, RateLimited, limiter, runtime
+from django_throttlekit import Policy, RateLimited, limiter
 from django_throttlekit.core.types import Algorithm, Charge, Op
 from django_throttlekit.models import QuotaUsage
 from django_throttlekit.policies.subjects import opaque
+from django_throttlekit.runtime import current_runtime
 
 pytestmark = pytest.mark.django_db
 DAILY = Policy("p", "10/day", algorithm="calendar")
@@ -24,7 +25,7 @@ def test_a_count_of_format_1_is_adopted_whole_and_then_outlives_the_store(store,
 
 
 def test_settlements_grants_resets_and_slots_reach_the_store_and_the_ledger(store, clock):
-    runtime.current().loader.stale = True  # under a test runner, a refresh is what shows a grant
+    current_runtime().loader.stale = True  # under a test runner, a refresh is what shows a grant
     policy = Policy("p", "90/h, 10/month", concurrency=1)
 
     def used():

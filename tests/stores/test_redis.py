@@ -10,10 +10,11 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.test import Client
 
-from django_throttlekit import Policy, limiter, ratelimit, runtime
+from django_throttlekit import Policy, limiter, ratelimit
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.policies.options import ALGORITHM_NAMES
-from django_throttlekit.stores import breaker
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.stores.failover import breaker
 from django_throttlekit.stores.memory import MemoryStore
 from tests.project.views import ok
 from tests.support import left
@@ -102,7 +103,7 @@ def test_losing_the_script_or_an_idle_connection_loses_no_hit(on_redis, hit):
     assert hit(POLICY, "a").remaining == 8
     on_redis.call("CLIENT", "KILL", "TYPE", "normal")
     assert hit(POLICY, "a").remaining == 7
-    assert not runtime.current().stores.primary.changes
+    assert not current_runtime().stores.primary.changes
 
 
 @both_ways
@@ -177,7 +178,7 @@ def test_damaged_state_affects_only_its_own_counter(on_redis, algorithm):
         on_redis.call("SET", key, good[:9] + dice.randbytes(size))
         limiter.hit(policy, "a")
     assert limiter.hit(policy, "b").remaining == 8
-    assert not runtime.current().stores.primary.changes
+    assert not current_runtime().stores.primary.changes
 
 
 @pytest.mark.parametrize(
@@ -227,7 +228,7 @@ def test_tls_passwords_and_unix_sockets_come_from_the_cache(
         for url in urls:
             settings.CACHES = {"default": server.cache(backend, LOCATION=url)}
             remaining += [hit(POLICY, "a").remaining for _ in range(2)]
-            assert not runtime.current().stores.primary.changes
+            assert not current_runtime().stores.primary.changes
     assert remaining == [9, 8, 7, 6]
 
 

@@ -16,10 +16,10 @@ from django.core.cache import caches
 
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.runtime.metrics import Metrics
-from django_throttlekit.stores import breaker
-from django_throttlekit.stores.failover import Failover
+from django_throttlekit.stores.failover import breaker
+from django_throttlekit.stores.failover.denial_cache import DenialCache
+from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.memory import MemoryStore
-from django_throttlekit.stores.recent import RecentDenials
 from django_throttlekit.stores.redis import diagnosis, protocol
 from django_throttlekit.stores.redis.store import RedisStore
 from tests.stores.test_outage import SLOT, Worker, admitted, rate
@@ -36,7 +36,7 @@ COMMANDS = sorted(set(re.findall(r"(?:call|read)\('(\w+)'", protocol.SCRIPT.deco
 class RealWorker(Worker):
     def __init__(self, store):
         Failover.__init__(
-            self, [store, MemoryStore()], "local", meter=Metrics(), recent=RecentDenials()
+            self, [store, MemoryStore()], "local", meter=Metrics(), recent=DenialCache()
         )
 
     def recovers(self):

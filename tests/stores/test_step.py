@@ -134,11 +134,11 @@ def test_pending_cost_crowds_a_rate_and_starts_no_penalty(twins, clock, algorith
     charges = [twins.charge(limit) for limit in (PENDING, rate(algorithm, 2), penalty(HOUR))]
     leases = [twins.run(Op.HIT, *charges)[0].receipt for _ in range(2)]
     _, crowded, spared = twins.run(Op.HIT, *charges)
-    assert (crowded.over, crowded.crowded, crowded.retry_at) == (1, True, clock.ms + 1000)
+    assert (crowded.over, crowded.only_pending, crowded.retry_at) == (1, True, clock.ms + 1000)
     assert not spared.over
     twins.run(Op.SETTLE, *(charges[0]._replace(receipt=receipt) for receipt in leases))
     _, spent, punished = twins.run(Op.HIT, *charges)
-    assert (spent.over, spent.crowded, punished.retry_at) == (1, False, clock.ms + HOUR)
+    assert (spent.over, spent.only_pending, punished.retry_at) == (1, False, clock.ms + HOUR)
 
 
 def offend(twins, limit):

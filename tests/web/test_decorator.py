@@ -13,7 +13,7 @@ from rest_framework.decorators import action, api_view, permission_classes
 from rest_framework.permissions import IsAdminUser
 
 from django_throttlekit import Policy, decision_for, ratelimit
-from django_throttlekit.operations import inventory
+from django_throttlekit.policies import inventory
 from django_throttlekit.stores.memory import MemoryStore
 from tests.project.views import aok, ok
 from tests.support import left, statuses

@@ -10,8 +10,8 @@ from django.urls import path
 from ninja import NinjaAPI
 
 from django_throttlekit import channels, drf, limiter, ninja, ratelimit
+from django_throttlekit.core.clock import moment
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.runtime.database import moment
 from django_throttlekit.web.headers import NAMES
 from tests.project.views import Api, aok, ok
 

@@ -20,7 +20,7 @@ from django_throttlekit import Policy, RateLimited, limiter, ratelimit
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.models import Override
 from django_throttlekit.ninja import PolicyThrottle
-from django_throttlekit.operations import inventory
+from django_throttlekit.policies import inventory
 from django_throttlekit.stores.memory import MemoryStore
 from tests.support import left, statuses
 

@@ -12,8 +12,9 @@ from django.template.response import SimpleTemplateResponse
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.decorators import api_view, throttle_classes
 
-from django_throttlekit import ratelimit, runtime
+from django_throttlekit import ratelimit
 from django_throttlekit.drf import PolicyThrottle
+from django_throttlekit.runtime import current_runtime
 from tests.project.views import aok, ok
 from tests.support import left, statuses
 
@@ -247,7 +248,7 @@ def test_a_live_worker_renews_its_slots_and_a_dead_ones_lapse(production, rf, cl
     held = view(rf.get("/"))
     for _ in range(3):
         clock.advance(40)
-        runtime.current().renewer.renew(older_than=0)
+        current_runtime().renewer.renew(older_than=0)
         assert view(rf.get("/")).status_code == 429
     held.close()
     assert view(rf.get("/")).status_code == 200  # and this one is never renewed

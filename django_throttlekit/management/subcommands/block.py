@@ -6,12 +6,12 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import parse_duration
 from django_throttlekit.management.base import Options, Subcommand, add_client, read, target
 from django_throttlekit.models import Override
-from django_throttlekit.operations import overrides
-from django_throttlekit.operations.override_states import describe, state
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.overrides import editing
+from django_throttlekit.overrides.effects import describe, state
 
 
 class Command(Subcommand):
@@ -31,7 +31,7 @@ class Command(Subcommand):
         end = None
         if options["duration"] is not None:
             end = moment(clock.now() + read("--for", parse_duration, options["duration"]))
-        override, created = overrides.put(
+        override, created = editing.put(
             target(options),
             action,
             policy=options["policy"],

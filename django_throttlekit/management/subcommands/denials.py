@@ -5,14 +5,15 @@ from argparse import ArgumentParser
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from django_throttlekit.audit import denial_search, export
 from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import parse_duration
 from django_throttlekit.management.base import Options, Subcommand, add_client, clients, read
 from django_throttlekit.models import Denial
-from django_throttlekit.operations import denials, export, overrides
-from django_throttlekit.operations.clients import spelled
+from django_throttlekit.overrides import editing
 from django_throttlekit.policies.options import whole
-from django_throttlekit.runtime.database import moment
+from django_throttlekit.support.clients import spelled
 
 
 class Command(Subcommand):
@@ -27,15 +28,15 @@ class Command(Subcommand):
     def handle(self, options: Options) -> None:
         rows = Denial.objects.order_by("-minute", "-id")
         for client in (named := clients(options)):
-            rows = rows.filter(denials.about_any(client))
-        if policy := overrides.policy_name(options["policy"]):
+            rows = rows.filter(denial_search.about_any(client))
+        if policy := editing.policy_name(options["policy"]):
             rows = rows.filter(policy=policy)
         if options["since"] is not None:
             rows = rows.filter(
                 last_at__gte=moment(clock.now() - read("--since", parse_duration, options["since"]))
             )
         data = list(
-            rows.values(*denials.FIELDS)[: read("--limit", whole, options["limit"], 1, 10**6)]
+            rows.values(*denial_search.FIELDS)[: read("--limit", whole, options["limit"], 1, 10**6)]
         )
         line = "{last_at:%Y-%m-%d %H:%M:%S%z}  {outcome}  {count}x  {policy}  {rate}  {subject}"
         line += "  {method} {route}"

@@ -6,7 +6,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.operations import policies, policy_edits
+from django_throttlekit.policies.editing import listing, policy_edits
 
 
 class Command(Subcommand):
@@ -21,6 +21,6 @@ class Command(Subcommand):
         done = _("Switched on %s.") if self.enabled else _("Switched off %s.")
         if not policy_edits.switch(name, self.enabled):
             done = _("%s was on already.") if self.enabled else _("%s was off already.")
-        entries = policies.listing(name) if self.enabled else []
+        entries = listing.listing(name) if self.enabled else []
         said = (line for entry in entries for line in (*entry.words, entry.problem, *entry.notes))
         self.say(done % name, *filter(None, dict.fromkeys(said)))

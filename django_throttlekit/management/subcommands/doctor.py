@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.operations import health
+from django_throttlekit.support import health
 
 
 class Command(Subcommand):

@@ -7,8 +7,8 @@ from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand
 from django_throttlekit.management.counters import require_the_workers_store
-from django_throttlekit.operations import clients, targets
-from django_throttlekit.operations.targets import Target
+from django_throttlekit.support import clients, targets
+from django_throttlekit.support.targets import Target
 
 
 class Command(Subcommand):

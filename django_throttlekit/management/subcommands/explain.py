@@ -8,10 +8,10 @@ from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand
 from django_throttlekit.management.counters import require_the_workers_store
-from django_throttlekit.operations import targets
-from django_throttlekit.operations.explain import explain
-from django_throttlekit.operations.override_states import describe
+from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS, choice
+from django_throttlekit.support import targets
+from django_throttlekit.support.explain import explain
 
 
 class Command(Subcommand):

@@ -6,10 +6,12 @@ from argparse import ArgumentParser
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from django_throttlekit.audit import export
 from django_throttlekit.management.base import Options, Subcommand, add_client, read, target
 from django_throttlekit.management.counters import require_the_workers_store
-from django_throttlekit.operations import export, overrides, quotas
+from django_throttlekit.overrides import editing
 from django_throttlekit.policies.options import whole
+from django_throttlekit.quotas import operations as quotas
 
 
 class Command(Subcommand):
@@ -24,7 +26,7 @@ class Command(Subcommand):
         require_the_workers_store()
         digits = re.sub(r"(?<=[0-9])[, _](?=[0-9]{3}(?![0-9]))", "", options["amount"])
         amount = read("amount", whole, digits, 1)
-        if not (policy := overrides.policy_name(options["policy"])):
+        if not (policy := editing.policy_name(options["policy"])):
             raise ValueError(_("Name the policy whose quota is to grow, with --policy."))
         value = options["key"] and options["key"].strip()
         subject, exact = target(options).subject, options["subject"] is not None

@@ -4,7 +4,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.operations import policies
+from django_throttlekit.policies.editing import listing
 
 
 class Command(Subcommand):
@@ -13,7 +13,7 @@ class Command(Subcommand):
 
     def handle(self, options: Options) -> None:
         data, lines = [], []
-        for entry in policies.listing():
+        for entry in listing.listing():
             values = {
                 o: {"value": value, "source": source}
                 for o, (value, source) in entry.options.items()

@@ -5,11 +5,11 @@ from argparse import ArgumentParser
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit import runtime
+from django_throttlekit.audit import denial_buffer
 from django_throttlekit.management.base import Options, Subcommand, read
 from django_throttlekit.policies.options import whole
-from django_throttlekit.runtime import audit
-from django_throttlekit.runtime.ledger import rows
+from django_throttlekit.quotas import rows
+from django_throttlekit.runtime import current_runtime
 
 
 class Command(Subcommand):
@@ -21,11 +21,11 @@ class Command(Subcommand):
     def handle(self, options: Options) -> None:
         given = options["days"]
         days = (
-            runtime.current().config.audit_days
+            current_runtime().config.audit_days
             if given is None
             else read("--days", whole, given, 0, 3660)
         )
-        total = sum(iter(lambda: audit.prune(days, audit.PRUNE_BATCH), 0))
+        total = sum(iter(lambda: denial_buffer.prune(days, denial_buffer.PRUNE_BATCH), 0))
         self.say(_("Denials deleted: %d.") % total)
         if expired := sum(iter(rows.prune, 0)):
             self.say(_("Rows of the ledger deleted: %d.") % expired)

@@ -9,12 +9,12 @@ from django.db import Error
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit import runtime
 from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.operations.replay import logs, report
-from django_throttlekit.operations.replay.run import Replay
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
+from django_throttlekit.replay import logs, report
+from django_throttlekit.replay.run import Replay
+from django_throttlekit.runtime import current_runtime
 
 TRIAL_OPTIONS = (
     "rate",
@@ -49,24 +49,24 @@ class Command(Subcommand):
             )
 
     def handle(self, options: Options) -> None:
-        live = runtime.current()
+        runtime = current_runtime()
         trial = {option: ",".join(options[option]) for option in TRIAL_OPTIONS if options[option]}
         if trial and "rate" not in trial:
             raise CommandError(_("These options describe a trial policy, so give --rate too."))
         if trial:
             where = {} if trial.keys() & {"paths", "views"} else {"paths": "/*"}
             policy = Policy.build("trial", {**where, **trial}, "trial")
-            snapshot = Snapshot({"trial": policy}, live.loader.check)
+            snapshot = Snapshot({"trial": policy}, runtime.loader.check)
         else:
             try:
-                snapshot = live.loader.load()
+                snapshot = runtime.loader.load()
             except Error:
                 self.stderr.write(
                     _("The database cannot be read, so stored policies are left out.")
                 )
-                snapshot = live.loader.snapshot
+                snapshot = runtime.loader.snapshot
         reader = logs.Reader(options["logs"], self._progress)
-        replay = Replay(live, snapshot, bool(trial))
+        replay = Replay(runtime, snapshot, bool(trial))
         try:
             results = replay.run(reader)
         except sqlite3.OperationalError as error:

@@ -8,8 +8,9 @@ from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand, add_client, clients
 from django_throttlekit.management.counters import require_the_workers_store
-from django_throttlekit.operations import overrides, resets, standing
-from django_throttlekit.operations.clients import load, spelled
+from django_throttlekit.overrides import editing
+from django_throttlekit.support import client_status, resets
+from django_throttlekit.support.clients import load, spelled
 
 
 class Command(Subcommand):
@@ -22,8 +23,10 @@ class Command(Subcommand):
         if not (named := clients(options)):
             raise CommandError(_("Name a client, with --ip, --user, --key or --subject."))
         require_the_workers_store()
-        policy = overrides.policy_name(options["policy"]) or None
-        also = [subject for client in named for subject in standing.counted_as(load(client[0]))]
+        policy = editing.policy_name(options["policy"]) or None
+        also = [
+            subject for client in named for subject in client_status.counted_as(load(client[0]))
+        ]
         done = resets.reset_clients(named, policy, also)
         if done is None:
             raise CommandError(resets.STORE_DOWN)
@@ -34,7 +37,7 @@ class Command(Subcommand):
         shown = dict.fromkeys(spelled(named, done).values())
         self.say(*[_("Reset %s.") % subject for subject in shown] or [nothing])
         for client in named:
-            if (after := standing.of(load(client[0]))).holds or after.lockouts:
+            if (after := client_status.of(load(client[0]))).holds or after.lockouts:
                 self.say(*after.sentences())
                 shared = (
                     h.subject for h in after.holds if not (h.block or after.client.owns(h.subject))

@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand, add_client, clients
 from django_throttlekit.models import Override
-from django_throttlekit.operations import override_states, overrides
+from django_throttlekit.overrides import editing, effects
 
 
 class Command(Subcommand):
@@ -22,13 +22,13 @@ class Command(Subcommand):
 
     def handle(self, options: Options) -> None:
         [client] = clients(options)
-        found = Override.objects.filter(reduce(or_, map(overrides.naming, client)))
+        found = Override.objects.filter(reduce(or_, map(editing.naming, client)))
         if policy := options["policy"].strip():
             # An override can outlive its policy.
             exact = found.filter(policy=policy)
-            found = exact if exact else found.filter(policy=overrides.policy_name(policy))
+            found = exact if exact else found.filter(policy=editing.policy_name(policy))
         removed, _counts = (found if options["all"] else found.filter(action="block")).delete()
-        subject, still = client[0].subject, override_states.still_blocked(client)
+        subject, still = client[0].subject, effects.still_blocked(client)
         if not removed:
             raise CommandError(" ".join([_("%s has no such override.") % subject, *still]))
         done = _("Removed for %(subject)s: %(count)d.") % {"subject": subject, "count": removed}

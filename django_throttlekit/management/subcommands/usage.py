@@ -11,8 +11,11 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from django_throttlekit.audit import export
 from django_throttlekit.management.base import Options, Subcommand, add_client, clients
-from django_throttlekit.operations import export, overrides, quotas, targets
+from django_throttlekit.overrides import editing
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.support import targets
 
 
 class Command(Subcommand):
@@ -33,7 +36,7 @@ class Command(Subcommand):
         names = [name for client in clients(options) for each in client for name in each if name]
         policy = options["policy"].strip()
         if not quotas.periods(policy=policy).exists():  # a policy's bills outlive it
-            policy = overrides.policy_name(policy)
+            policy = editing.policy_name(policy)
         if options["user"] is not None:
             names += quotas.subjects_of(targets.one_user(options["user"]), policy)
         found = quotas.periods(names or None, policy)

@@ -473,7 +473,7 @@ local function judge(i, at, last)
   else
     ready, remaining, reset, refill, finish, body, offset, patch, made = take(cost, op == FORCE)
   end
-  local over, crowded, receipt, later = ready > now, false, 0, ''
+  local over, only_pending, receipt, later = ready > now, false, 0, ''
   local is_rate = not (penalty or slots or is_pending)
   if 2 * remaining < limit and algorithm <= SLIDING_COUNTER and data and is_rate then
     local sound, outline = pcall(run)
@@ -489,17 +489,17 @@ local function judge(i, at, last)
     held_back[group], refused = true, refused or not soft
     if is_rate then
       local lacking = cost - remaining
-      crowded = ready < NEVER and lacking > 0 and lacking <= (pending and pending[group] or 0)
+      only_pending = ready < NEVER and lacking > 0 and lacking <= (pending and pending[group] or 0)
       offended = offended or {}
-      offended[group] = offended[group] or not crowded
+      offended[group] = offended[group] or not only_pending
     end
   end
   if i < last then later = judge(i + 1, following, last) end
 
   if over then
     if body and (op == HIT or op == REFUSE) and not unknown then save(KEYS[i], finish, body) end
-    local CROWDED_WAIT = 1000
-    if crowded then ready = math.min(ready, now + CROWDED_WAIT) end
+    local PENDING_WAIT = 1000
+    if only_pending then ready = math.min(ready, now + PENDING_WAIT) end
   elseif body and (refused or unknown or (held_back and held_back[group])) then
     load(i, at)
     ready, remaining, reset, refill = take(0)
@@ -515,7 +515,7 @@ local function judge(i, at, last)
   if remaining < 0 then remaining = 0 end
   return pack(
     '<BI8I8I8I8I8BI8c0', over and 1 or 0, remaining, reset, ready, receipt, refill or reset,
-    crowded and 1 or 0, used, later
+    only_pending and 1 or 0, used, later
   )
 end
 

@@ -28,7 +28,7 @@ from django_throttlekit.stores.redis.node import (
     words,
 )
 from django_throttlekit.stores.redis.topology import Cluster, Topology, topology
-from django_throttlekit.stores.spread import by_subject, spread_calls
+from django_throttlekit.stores.sharding import by_subject, spread_calls
 
 _SHA = hashlib.sha1(protocol.SCRIPT, usedforsecurity=False).hexdigest().encode()
 _BY_SHA, _BY_TEXT = words(b"EVALSHA", _SHA), words(b"EVAL", protocol.SCRIPT)

@@ -12,7 +12,7 @@ from django_throttlekit.compat.redis import cache_client, forced_primary_host, s
 from django_throttlekit.stores.base import NotApplied, StoreError
 from django_throttlekit.stores.redis.node import Connection, Node
 
-Place = tuple[str, int]  # a host and a port
+RowKey = tuple[str, int]  # a host and a port
 Build = Callable[..., Connection]  # makes a connection; `host` and `port` may say where to
 
 _SLOTS = 16384
@@ -83,7 +83,7 @@ def _primary_finder(library: str, pool: Any, timeout: float) -> Callable[[], dic
     return find
 
 
-def _places(manager: Any) -> list[Place]:
+def _places(manager: Any) -> list[RowKey]:
     given = [sentinel.connection_pool.connection_kwargs for sentinel in manager.sentinels]
     return [(arguments["host"], arguments["port"]) for arguments in given]
 
@@ -134,7 +134,7 @@ class Shards(Topology):
 
 class Cluster(Topology):
     def __init__(
-        self, pools: list[Any], timeout: float, remap: Callable[[str, int], Place] | None = None
+        self, pools: list[Any], timeout: float, remap: Callable[[str, int], RowKey] | None = None
     ) -> None:
         """`pools` are of some of the nodes. `remap` gives the way to an address that they name."""
         super().__init__()

@@ -1,0 +1,76 @@
+"""Finding denials."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import reduce
+from ipaddress import ip_address
+from operator import or_
+
+from django.db import connections
+from django.db.models import Q
+
+from django_throttlekit.models import Denial
+from django_throttlekit.overrides.editing import network_in
+from django_throttlekit.policies import subjects
+from django_throttlekit.policies.addresses import Network
+from django_throttlekit.support import targets
+from django_throttlekit.support.targets import Target
+
+FIELDS = (
+    *("last_at", "first_at", "policy", "subject", "outcome", "count"),
+    *("rate", "ip", "user", "method", "route"),
+)
+
+
+def about(target: Target) -> Q:
+    """The denials of a subject, also as part of a longer one, or seen at its address."""
+    subject = target.subject
+    found = Q(subject=subject)
+    if "+" in subject:
+        return found
+    if subject.startswith("user:"):
+        return found | Q(user=subjects.user_id(subject))
+    if network := network_in(subject):
+        return found | _from(network)
+    names = [name for name in target if name]
+    return Q(subject__in=names) | Q(digest__in=names)
+
+
+def about_any(found: Iterable[Target]) -> Q:
+    return reduce(or_, map(about, found), Q(pk__in=[]))
+
+
+def search(text: str) -> Q:
+    """Whatever the text could be: an address, a user, a key's value, a subject or a policy."""
+    text = text.strip().replace("\0", "")
+    found = Q(policy=text) | Q(user=text) | Q(subject=text)
+    for read in targets.of_address, targets.of_key, targets.of_digests, targets.of_subject:
+        with suppress(ValueError):
+            found |= about(read(text))
+    return found | about_any(t for user in targets.users(text) for t in targets.of_account(user))
+
+
+def _from(network: Network) -> Q:
+    """Addresses are stored as text, so those of a network are found by how they start."""
+    if network.num_addresses == 1:
+        return Q(ip=str(network.network_address))
+    mark, bits = (".", 8) if network.version == 4 else (":", 16)
+    groups = str(network.network_address).split(mark)[: network.prefixlen // bits]
+    while network.version == 6 and {"", "0"} & set(groups):
+        groups.pop()  # zeros may be written as "::", which moves the groups after them
+    near = _starting_with("".join(group + mark for group in groups))
+    if groups and len(groups) * bits == network.prefixlen:
+        return near
+    texts = Denial.objects.filter(near).values_list("ip", flat=True).distinct()
+    return Q(ip__in=[text for text in texts if text and ip_address(text) in network])
+
+
+def _starting_with(text: str) -> Q:
+    if connections[Denial.objects.all().db].vendor == "sqlite":  # whose LIKE cannot use the index
+        return Q(ip__gte=text, ip__lt=text + "~")
+    return Q(ip__startswith=text)
+
+
+def user_of(denial: Denial) -> str:
+    """The subject of its user, or "" if it has none."""
+    return subjects.of_user_id(denial.user) if denial.user else ""

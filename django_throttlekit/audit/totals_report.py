@@ -1,0 +1,54 @@
+"""Reading the totals of each policy, and what they say is wrong with one."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import fields
+
+from django.db.models import Sum
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from django_throttlekit.audit.totals import ROW_SPAN, Total
+from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
+from django_throttlekit.core.rates import DAY
+from django_throttlekit.models import PolicyTotal
+from django_throttlekit.policies.keys import Key
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.database import UNUSABLE
+
+
+def lately(span: int = DAY) -> dict[str, Total]:
+    """The totals of the last `span` milliseconds. Other workers' may be a minute behind."""
+    with suppress(*UNUSABLE):
+        current_runtime().totals.write()
+    start = (clock.now() - span) // ROW_SPAN * ROW_SPAN
+    rows = PolicyTotal.objects.filter(starts_at__gte=moment(start)).values_list("policy")
+    sums = rows.annotate(*(Sum(field.name) for field in fields(Total)))
+    return {policy: Total(*map(int, counts)) for policy, *counts in sums}
+
+
+def flags(policies: Iterable[Policy]) -> dict[str, list[str]]:
+    """Sentences about each policy that has matched no request, or whose key never arrives."""
+    config = current_runtime().config
+    if not (config.enabled and config.audit):  # nothing is counted
+        return {}
+    totals = lately()
+    found = {policy.name: _flag(policy, totals.get(policy.name, Total())) for policy in policies}
+    return {name: [sentence] for name, sentence in found.items() if sentence}
+
+
+def _flag(policy: Policy, total: Total) -> str:
+    if not total.requests:
+        return _("It has matched no request in the last 24 hours.")
+    if total.missing < total.requests:
+        return ""
+    if policy.keys == (Key("user"),):
+        return _("Nobody was signed in for it in the last 24 hours, so it counted by address.")
+    sentence = ngettext(
+        "Its key never arrives: %d request in the last 24 hours was counted by address.",
+        "Its key never arrives: all %d requests in the last 24 hours were counted by address.",
+        total.requests,
+    )
+    return sentence % total.requests

@@ -1,0 +1,1 @@
+"""Overrides: blocks, allows and other rates for one client."""

@@ -1,0 +1,133 @@
+"""Which override applies to a caller, and what it makes of a policy. It is a part of `plan`."""
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.decision import Decision
+from django_throttlekit.core.rates import Rate, parse_rates
+from django_throttlekit.engine.caller import Caller, Identity
+from django_throttlekit.engine.outcome import Applied, Kind, Outcome, Violation
+from django_throttlekit.errors import log_seldom
+from django_throttlekit.logins import policies as login_policies
+from django_throttlekit.overrides import precedence
+from django_throttlekit.overrides.index import BLOCK, OverrideIndex, Rule
+from django_throttlekit.policies import subjects
+from django_throttlekit.policies.compiled import Bound
+from django_throttlekit.policies.keys import Key
+from django_throttlekit.policies.limits import Limits
+from django_throttlekit.policies.policy import Policy
+
+_BY_USER = Key("user")
+
+
+def rule_for(
+    index: OverrideIndex, caller: Caller, tenant: str, bound: Bound, who: Identity
+) -> Rule | None:
+    policy = bound.policy
+    aliases = () if policy.by_address else _aliases(policy, who)
+    user = caller.loaded_user() if index.names_users else None
+    if not user and bound.names_user and _BY_USER not in policy.keys:
+        user = _user_named_for(index, caller, tenant, policy)
+    if not index.may_cover(caller.client, who.subject, user, aliases):
+        return None
+    subject = subjects.in_tenant(who.subject, tenant)
+    rules = precedence.covering(index, subject, caller.client, user, aliases)
+    if user and user != who.subject and policy.guards_other_accounts:
+        # What a signed-in user is allowed must buy no guesses at other people's passwords.
+        own = subjects.in_tenant(user, tenant)
+        rules = [rule for rule in rules if rule.action == BLOCK or rule.subject != own]
+    return precedence.choose(rules, policy, clock.now())
+
+
+def _aliases(policy: Policy, who: Identity) -> list[str]:
+    """The other subjects under which an override for this caller may be stored."""
+    if policy.name == login_policies.CLIENT and (
+        lasting := login_policies.client_alias(who.subject)
+    ):
+        return [lasting]
+    pairs = zip(policy.keys, who.values)  # noqa: B905 (a given subject has no values)
+    return [alias for key, value in pairs for alias in key.aliases_of(value)]
+
+
+def _user_named_for(
+    index: OverrideIndex, caller: Caller, tenant: str, policy: Policy
+) -> str | None:
+    """The session's user, if an override names them for a policy that does not load them."""
+    if not (claimed := caller.session_user()):
+        return None
+    rule = precedence.choose(index.get(subjects.in_tenant(claimed, tenant)), policy, clock.now())
+    if not (rule and rule.policy):
+        return None
+    if rule.action == BLOCK:
+        return claimed
+    # A session can outlive its password, so only a user who is really loaded gains anything.
+    return caller.user() if caller.can_load_user else None
+
+
+def rerated(policy: Policy, rule: Rule, limits: Limits) -> Limits:
+    """The limits under an override's rate. Quotas stay, unless the override names one."""
+    quotas = tuple(Rate(x.quota, x.window) for x in limits if x.is_quota)
+    slots = next((x.quota for x in limits if x.slots), None)
+    try:
+        rates = parse_rates(rule.rate)
+        if not any(limit.is_quota for limit in policy.limits_for(rates)):
+            rates += quotas
+        return policy.limits_for(rates, concurrency=slots)
+    except ValueError as error:
+        message = "Override %s does not fit the policy %r, so it is passed over: %s"
+        log_seldom((rule, policy.name), message, rule.pk, policy.name, error, every=3600)
+        return limits
+
+
+def subject_under(rule: Rule, policy: Policy, who: Identity, limits: Limits) -> str:
+    """A user with a rate of their own is counted apart from strangers, as at an address.
+
+    On a shared counter, their hits would lock those out, or refill a bucket for them at that rate.
+    Quotas and slots bound what everybody uses together, so a policy that has them stays whole.
+    """
+    user, pooled = rule.subject.partition("+")[0], any(x.is_quota or x.slots for x in limits)
+    if pooled or not (policy.counts_strangers_together and user.startswith("user:")):
+        return who.subject
+    routes = [part for part in who.subject.split("+") if part.startswith("route:")]
+    return subjects.join([*routes, user])
+
+
+def was_met(one: Applied, earlier: Outcome) -> bool:
+    """Whether an earlier entry point has applied the same rule, and so has reported it."""
+    return any(other.policy is one.policy and other.rule == one.rule for other in earlier.applied)
+
+
+def block_before_user(
+    index: OverrideIndex | None, caller: Caller, tenant: str, bound: Bound
+) -> tuple[Violation, ...]:
+    """A blocked address must not get as far as having its credentials checked."""
+    subject = subjects.in_tenant(caller.client.subject, tenant)
+    rules = precedence.covering(index, subject, caller.client) if index else []
+    rule = precedence.choose(rules, bound.policy, clock.now())
+    if not (rule and rule.action == BLOCK):
+        return ()
+    violation = blocked(rule, subject, Applied(bound.binding, bound.policy, subject, (), 0, rule))
+    return (violation,) if violation.refuses else ()
+
+
+def block_everywhere(
+    index: OverrideIndex, caller: Caller, tenant: str, enforced: bool, earlier: Outcome
+) -> tuple[Violation, ...]:
+    """A block for all policies holds also where none applies, or none counts by user."""
+    enforced = enforced or any(not one.policy.dry_run for one in earlier.applied)
+    user = caller.session_user() if index.blocks_users else None
+    if not user and (enforced or not index.blocks_everywhere):
+        return ()
+    subject = subjects.in_tenant(user or caller.client.subject, tenant)
+    rule = precedence.choose(precedence.covering(index, subject, caller.client), None, clock.now())
+    # Under an enforced policy, that policy's own overrides have had their say on the address.
+    if rule and rule.action == BLOCK and (not enforced or rule.subject.startswith("user:")):
+        return (blocked(rule, subject, None),)
+    return ()
+
+
+def blocked(rule: Rule, subject: str, applied: Applied | None) -> Violation:
+    kind: Kind = "blocked"
+    if applied and applied.soft and rule.policy:  # a block for all policies holds even here
+        kind = "dry_run" if applied.policy.dry_run else "flagged"
+    wait = max(rule.expires - clock.now(), 1) / 1000 if rule.expires else None
+    name = applied.policy.name if applied else precedence.ANY_POLICY
+    return Violation(kind, subject, Decision(False, retry_after=wait, policy=name), applied, rule)

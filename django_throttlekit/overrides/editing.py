@@ -1,0 +1,200 @@
+"""Finding, checking and saving overrides."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from django.apps import apps
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
+from django.utils.translation import gettext as _
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
+from django_throttlekit.core.rates import parse_rates
+from django_throttlekit.errors import unknown
+from django_throttlekit.models import Denial, Override
+from django_throttlekit.overrides.index import RATE
+from django_throttlekit.policies import inventory
+from django_throttlekit.policies.addresses import Network, network_subject, parse_network
+from django_throttlekit.policies.editing.listing import stored_snapshot
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.edit_lock import turn
+from django_throttlekit.support import instances, targets
+from django_throttlekit.support.targets import Target
+
+
+class Saved(NamedTuple):
+    override: Override
+    created: bool  # if not, one that said the same was there, and now has the later end
+
+
+def naming(target: Target) -> Q:
+    names = [name for name in target if name]
+    return Q(subject__in=names) | Q(alias__in=names)
+
+
+def network_in(subject: str) -> Network | None:
+    """The address or network that a subject is, if it is one."""
+    with suppress(ValueError):
+        return parse_network(subject[3:]) if subject.startswith("ip:") else None
+    return None
+
+
+def widening(subject: str) -> list[str]:
+    """A subject, and then each that takes it in: its parts, and ever wider networks."""
+    found = [subject]
+    parts = subject.split("+")
+    for part in sorted(parts, key=lambda part: (part.startswith("ip:"), part.startswith("user:"))):
+        if network := network_in(part):
+            lengths = range(network.prefixlen, -1, -1)
+            found += [network_subject(network.supernet(new_prefix=n)) for n in lengths]
+        elif not (part.startswith("user:") and parts[-1].startswith("tenant:")):
+            found.append(part)  # within a tenant, the same ID is somebody else
+    return list(dict.fromkeys(found))
+
+
+def covering(found: Iterable[Target]) -> QuerySet[Override]:
+    """The overrides, live or not, on these targets or on a network that holds one."""
+    names = {wider for target in found for name in target if name for wider in widening(name)}
+    typed = [name for name in names if name.startswith("field:")]
+    return Override.objects.filter(Q(subject__in=names) | Q(alias__in=typed))
+
+
+def search(text: str) -> Q:
+    """The overrides that touch whoever the text names."""
+    found = [target for user in targets.users(text) for target in targets.of_account(user)]
+    for read in targets.of_address, targets.of_key, targets.of_digests, targets.of_subject:
+        with suppress(ValueError):
+            found.append(read(text))
+    query, as_part = Q(pk__in=covering(found).values("pk")), Q(pk__in=[])
+    for name in {name for target in found for name in target if name}:
+        as_part |= Q(subject__startswith=f"{name}+") | Q(subject__endswith=f"+{name}")
+        as_part |= Q(subject__contains=f"+{name}+")
+        if (network := network_in(name)) and network.num_addresses > 1:
+            query |= Q(subject__in=_within(network))
+    # Few subjects have several parts, so one test spares most rows all the others.
+    return query | Q(subject__contains="+") & as_part
+
+
+def _within(network: Network) -> list[str]:
+    """The subjects of overrides on addresses and narrower networks inside this one."""
+    mark, bits = (".", 8) if network.version == 4 else (":", 16)
+    # Groups from "::" on may be written in other ways, so they cannot narrow the query.
+    groups = str(network.network_address).partition("::")[0].split(mark)
+    start = "ip:" + mark.join(groups[: network.prefixlen // bits])
+    rows = Override.objects.filter(subject__startswith=start).values_list("subject", flat=True)
+    return [s for s in rows if (inner := network_in(s)) and inner.network_address in network]
+
+
+def policy_name(text: str) -> str:
+    """The name of a policy that exists, or has denied, however its letters were typed."""
+    if not (text := text.strip()):
+        return ""
+    names = {*current_runtime().loader.load().named, *(p.name for p in inventory.in_code())}
+    if text in names or Denial.objects.filter(policy=text).exists():
+        return text
+    if len(alike := [name for name in names if name.casefold() == text.casefold()]) == 1:
+        return alike[0]
+    raise ValueError(unknown(text, sorted(names)))
+
+
+def showable(end: datetime) -> datetime:
+    """An end on the last day of the year 9999 is brought forward until every zone has its date."""
+    if settings.USE_TZ:
+        return min(end, datetime(9999, 12, 31, 9, 59, tzinfo=UTC))
+    return min(end, datetime(9999, 12, 30))
+
+
+def _is_nobody(subject: str) -> bool:
+    """Whether it names a user or an instance that does not exist."""
+    kind = subject.partition(":")[0]
+    known = kind == "user" or kind in {model._meta.label_lower for model in apps.get_models()}
+    if not known or "+" in subject or instances.find([subject]):
+        return False
+    return not Denial.objects.filter(subject=subject).exists()  # a token's user may have no row
+
+
+def validate(override: Override, before: Override | None = None) -> None:
+    """Tidy an override, or raise all that is wrong. What it has kept from `before` may stay."""
+    errors, before = {}, before or Override()
+    if override.subject != before.subject and _is_nobody(override.subject):
+        errors["subject"] = _("%s does not exist. Check the ID.") % override.subject
+    if override.expires_at and override.expires_at != before.expires_at:
+        override.expires_at = showable(override.expires_at)
+        if override.expires_at <= moment(clock.now() - 1000):
+            errors["expires_at"] = _("That is in the past.")
+    try:
+        if override.policy != before.policy:
+            override.policy = policy_name(override.policy)
+    except ValueError as error:
+        errors["policy"] = str(error)
+    try:
+        _check_rate(override)
+    except ValueError as error:
+        errors["rate"] = str(error)
+    if errors:
+        raise ValidationError(errors)
+
+
+def _check_rate(override: Override) -> None:
+    if override.action == RATE:
+        rates = parse_rates(override.rate)
+        for policy in inventory.in_force(stored_snapshot()):
+            if policy.name == override.policy:
+                policy.limits_for(rates)
+    elif override.rate:
+        raise ValueError(_('A rate goes with the action "Give another rate".'))
+
+
+def put(
+    target: Target,
+    action: str,
+    *,
+    policy: str = "",
+    rate: str = "",
+    expires_at: datetime | None = None,
+    note: str = "",
+) -> Saved:
+    """Check an override and add it. Raises ValidationError, by field."""
+    override = Override(
+        action=action,
+        subject=target.subject,
+        alias=target.alias,
+        policy=policy,
+        rate=rate.strip(),
+        expires_at=expires_at,
+        note=note,
+    )
+    validate(override)
+    return add(override)
+
+
+def add(new: Override) -> Saved:
+    """Save a valid override. The effect is that of a new row, but no row says the same twice."""
+    with turn():
+        rivals = Override.objects.live().filter(naming(Target(new.subject, new.alias)))
+        rows = list(rivals.filter(policy=new.policy).order_by("-pk"))
+        twins = [row for row in rows if _says(row) == _says(new)]
+        # The newest wins, so a twin that another row has overtaken cannot stand in for this one.
+        kept = twins[0] if twins and twins[0] is rows[0] else new
+        if _outlasts(new, kept):
+            kept.expires_at = new.expires_at
+        spent = [row for row in twins if row is not kept and not _outlasts(row, kept)]
+        notes = [line for row in (*spent, kept, new) for line in row.note.splitlines()]
+        if spent or kept is not new:
+            kept.note = "\n".join(dict.fromkeys(notes))
+        kept.save()
+        for row in spent:
+            row.delete()
+    return Saved(kept, kept is new)
+
+
+def _says(override: Override) -> tuple[str, ...]:
+    return override.action, override.subject, override.alias, override.rate
+
+
+def _outlasts(one: Override, other: Override) -> bool:
+    return bool(other.expires_at and (not one.expires_at or one.expires_at > other.expires_at))

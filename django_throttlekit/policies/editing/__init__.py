@@ -1,0 +1,1 @@
+"""Policies as an operator lists and edits them."""

@@ -1,0 +1,153 @@
+"""Editing a policy: from typed text to a row that holds only what differs from its declaration."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from django_throttlekit.errors import ConfigError, shown, unknown
+from django_throttlekit.models import Override, StoredPolicy
+from django_throttlekit.policies.editing import lint, listing, policy_text
+from django_throttlekit.policies.editing.policy_fields import Field, fields
+from django_throttlekit.policies.editing.policy_text import same
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.policies.snapshot import Row, apply_row
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.edit_lock import turn
+
+
+def revise(row: Row, edits: Mapping[str, str], *, blank_removes: bool) -> Row:
+    """The row with the text of these fields. Raises ValidationError, with all that is wrong.
+
+    A blank field removes a declared value only if whoever left it blank was shown that value.
+    """
+    bases, present = listing.bases(row.name), fields(row)
+    options, errors = dict(row.options), {}
+    for option, typed in edits.items():
+        field, text = present[option], "" if _is_blank(typed) else typed
+        try:
+            value = policy_text.read(option, text, field.text) if text else None
+            _check_names(option, value, field)
+        except ValueError as error:
+            errors[option] = str(error)
+            continue
+        if _as_declared(option, value, text, bases) or not (
+            text or (blank_removes and _removable(field))
+        ):
+            options.pop(option, None)
+        elif field.locked:
+            errors[option] = field.locked
+        elif option not in options or not same(option, value, options[option]):
+            options[option] = value
+    revised = row._replace(options=options)
+    cleared = "rate" in edits and _is_blank(edits["rate"]) and "rate" not in errors
+    if cleared and "rate" in options and not _has_limit(revised):
+        errors["rate"] = _('Give a rate, such as 100/min. For no limit, write "unlimited".')
+    if row.enabled:
+        errors = _conflicts(revised, bases, errors)
+    if errors:
+        raise ValidationError(errors)
+    return revised
+
+
+def _is_blank(text: str) -> bool:
+    return not text.strip(",; \n")
+
+
+def _as_declared(option: str, value: object, text: str, bases: list[Policy]) -> bool:
+    declarations = [base.options for base in bases] or [{}]
+    if text and value is None:  # "unlimited" is not the same as no rate at all
+        return all(options.get(option, "") is None for options in declarations)
+    return all(same(option, value, options.get(option)) for options in declarations)
+
+
+def _removable(field: Field) -> bool:
+    """Where declarations differ or a function gives the value, blank means "as declared"."""
+    return len(field.declared) == 1 and not field.locked
+
+
+def _has_limit(row: Row) -> bool:
+    present = fields(row)
+    return bool(present["tiers"].text or present["concurrency"].text)
+
+
+def _check_names(option: str, value: object, field: Field) -> None:
+    """Refuse a URL name that was just typed, and that no URL has."""
+    if option not in ("views", "exclude") or not isinstance(value, list):
+        return
+    if "throttlekit.E013" in settings.SILENCED_SYSTEM_CHECKS:  # the same check, of settings
+        return
+    urls, present = lint.Urls(), field.text.splitlines()
+    typed = [name for name in value if name not in present and name[0] not in "/*"]
+    if wrong := [name for name in typed if not any(urls.matching("views", name))]:
+        names = {route.name for route in urls.routes}
+        raise ValueError(" ".join(_name_fix(option, name, names) for name in wrong))
+
+
+def _name_fix(option: str, name: str, names: set[str]) -> str:
+    fixes = [_("No URL has the name %s.") % shown(name)]
+    if option == "exclude":
+        fixes.append(_("If it is a path, start it with a slash: %s.") % shown(f"/{name}"))
+    fixes += [_("Did you mean %r?") % close for close in get_close_matches(name, names, 1, 0.7)]
+    return " ".join(fixes)
+
+
+def _conflicts(row: Row, bases: list[Policy], errors: Mapping[str, str]) -> dict[str, str]:
+    """`errors`, and each further option that does not go with the others."""
+    found = dict(errors)
+    for base in list[Policy | None](bases) or [None]:
+        for _attempt in policy_text.EDITABLE:
+            # Set the wrong options aside, so that they hide no other mistake.
+            options = {o: value for o, value in row.options.items() if o not in found}
+            if not base and found.keys() & {"rate", "tiers", "concurrency"}:
+                options.setdefault("rate", "1/month" if "notify_at" in options else "1/day")
+            try:
+                if policy := apply_row(row._replace(options=options), base):
+                    current_runtime().loader.check(policy)
+                    break
+                found["rate"] = _(
+                    "No policy in settings or code has this name, so it needs a rate."
+                )
+            except ConfigError as error:
+                if (error.option or "name") in found:
+                    break
+                found[error.option or "name"] = error.reason
+    return found
+
+
+def save(stored: StoredPolicy, before: Row, after: Row) -> int:
+    """Gives the number of overrides that followed it to a new name."""
+    stored.hold(after)
+    stored.save()
+    if before.name == after.name or listing.bases(before.name):
+        return 0
+    followers = list(Override.objects.filter(policy=before.name))
+    for override in followers:
+        override.policy = after.name
+        override.save(update_fields=["policy"])
+    return len(followers)
+
+
+def switch(name: str, enabled: bool) -> bool:
+    """Switch a policy on or off, and keep its other stored values. False if it was so already."""
+    with turn():
+        stored = StoredPolicy.objects.filter(name=name).first() or StoredPolicy(name=name)
+        if stored.enabled == enabled:
+            return False
+        stored.enabled = enabled
+        if enabled and not stored.row().options:
+            stored.delete()
+        else:
+            stored.save()
+    return True
+
+
+def known_name(text: str) -> str:
+    """The name of a declared or stored policy, however its letters were typed."""
+    names, text = listing.names(), text.strip()
+    alike = [name for name in names if name.casefold() == text.casefold()]
+    if text not in names and len(alike) != 1:
+        raise ValueError(unknown(text, sorted(names)))
+    return text if text in names else alike[0]

@@ -1,0 +1,1 @@
+"""Quotas: plans, and the ledger that keeps their use in the database."""

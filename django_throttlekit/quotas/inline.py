@@ -1,0 +1,105 @@
+"""The ledger under a test runner: on the test's own connection, and with no thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from django.db import connections
+
+from django_throttlekit.core.types import Charge, Op
+from django_throttlekit.quotas import rows, thresholds
+from django_throttlekit.quotas.entries import RowKey, Unwritten
+from django_throttlekit.quotas.ledger import Ledger
+from django_throttlekit.runtime.database import model, session
+from django_throttlekit.stores.failover.failover import Failover, Result
+from django_throttlekit.stores.memory import MemoryStore
+
+if TYPE_CHECKING:
+    from django_throttlekit.models import QuotaUsage
+
+
+@dataclass(slots=True)
+class Traces:
+    """What a test has done to the ledger. It outlives a change of settings."""
+
+    counters: set[tuple[str, str]] = field(default_factory=set)  # each with its policy
+    adjusted: set[RowKey] = field(default_factory=set)  # rows that the store has yet to hear of
+    unwritten: Unwritten | None = None  # a view that a test calls directly may leave some
+
+    def erase(self) -> None:
+        """Delete the test's rows, so that nothing restores the quotas."""
+        counters, self.counters, self.adjusted = self.counters, set(), set()
+        if self.unwritten:
+            self.unwritten.clear()
+        if counters:
+            policies, names = zip(*counters, strict=True)
+            # Each runner has its own way to refuse a test the database.
+            with suppress(Exception), session("QuotaUsage") as usages:
+                usages.filter(counter__in=names).delete()
+                model("QuotaGrant").objects.filter(policy__in=policies).delete()
+
+
+class InlineLedger(Ledger):
+    refusals = (Exception,)  # each runner has its own way to refuse a test the database
+
+    def __init__(self, stores: Failover, namespace: str, traces: Traces) -> None:
+        super().__init__(stores, namespace)
+        self._traces, self._flushing = traces, threading.RLock()
+        traces.unwritten = self._unwritten
+
+    def catch_up(self) -> None:
+        """Raise the store to the grants and resets that have not been rolled back.
+
+        A test's transaction never commits, so this is done before the next decision instead.
+        """
+        places, self._traces.adjusted = self._traces.adjusted, set()
+        if places:
+            self._raise(row for row, _ in (self._read(places) or {}).values())
+
+    def flush(self) -> None:
+        with self._flushing:  # a test may start threads
+            try:
+                super().flush()
+            except self.refusals:
+                self._unwritten.clear()  # what this test may not write must not reach the next
+                raise
+
+    def complete(self, op: Op, charges: Sequence[Charge], result: Result) -> Result:
+        was_idle = not self.pending
+        result = super().complete(op, charges, result)
+        if was_idle:  # no thread will write what this has noted, and a denial writes nothing
+            with suppress(*self.refusals):
+                self.flush()
+        return result
+
+    def _place(self, charge: Charge, start: int) -> RowKey:
+        place = super()._place(charge, start)
+        if isinstance(self._stores.primary.store, MemoryStore):  # a server's quotas outlive a clear
+            self._traces.counters.add((charge.limit.policy, place.counter))
+        return place
+
+    def _read(self, places: Collection[RowKey]) -> rows.Found | None:
+        with suppress(*self.refusals):
+            return rows.read(places, self._worker)
+        return None
+
+    def _raise_on_commit(self, alias: str, changed: list[QuotaUsage]) -> None:
+        if connections[alias].in_atomic_block:
+            self._traces.adjusted.update(map(rows.row_key_of, changed))
+        else:
+            self._raise(changed)
+
+    def wake(self) -> None:
+        """A test has one host."""
+
+    def _origin(self) -> None:
+        return None
+
+    def _announce(self) -> None:
+        due, self._announcer.due = self._announcer.due, False
+        while due and thresholds.send_next():
+            pass

@@ -1,0 +1,240 @@
+"""The quotas of a subject that is given as text, as the ledger and the denials show it.
+
+Each refusal is a ValueError.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from django.db.models import Q, QuerySet
+from django.utils.translation import gettext as _
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
+from django_throttlekit.core.types import Charge, Op
+from django_throttlekit.engine import counters
+from django_throttlekit.engine.caller import Caller, Identity
+from django_throttlekit.engine.outcome import Applied
+from django_throttlekit.engine.pipeline import store
+from django_throttlekit.engine.plan import charge
+from django_throttlekit.errors import unknown
+from django_throttlekit.models.ledger import QuotaGrant, QuotaNotice, QuotaUsage
+from django_throttlekit.policies import inventory, subjects, tenants
+from django_throttlekit.policies.addresses import parse_network
+from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.hooks import Hook
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.quotas import rows
+from django_throttlekit.runtime import Runtime, ready_runtime
+from django_throttlekit.support import instances, members, targets
+
+FIELDS = (
+    *("starts_at", "ends_at", "policy", "subject", "name"),
+    *("rate", "limit", "granted", "used", "remaining"),
+)
+_NAMES_AT_ONCE = 500
+
+
+def periods(subject: str | Iterable[str] | None = None, policy: str = "") -> QuerySet[QuotaUsage]:
+    """The present and past periods of a subject, of several or of all, the newest first."""
+    found = QuotaUsage.objects.order_by("-starts_at", "policy", "subject", "pk")
+    if subject is not None:
+        found = found.filter(subject__in=[subject] if isinstance(subject, str) else subject)
+    return found.filter(policy=policy) if policy else found
+
+
+def present(subject: str | Iterable[str] | None = None, policy: str = "") -> QuerySet[QuotaUsage]:
+    now = moment(clock.now())
+    return periods(subject, policy).filter(starts_at__lte=now, ends_at__gt=now)
+
+
+def records(found: QuerySet[QuotaUsage]) -> Iterator[dict[str, object]]:
+    """The `FIELDS` of each row. `name` is that of the subject's user or model instance."""
+    coming = found.iterator()
+    while batch := list(islice(coming, _NAMES_AT_ONCE)):
+        named = instances.find(row.subject for row in batch)
+        for row in batch:
+            name = str(named.get(row.subject, ""))
+            yield {field: name if field == "name" else getattr(row, field) for field in FIELDS}
+
+
+def subjects_of(user: object, policy: str = "") -> set[str]:
+    """The subjects that the callable keys of policies with quotas make of a user."""
+    runtime = ready_runtime()
+    return {
+        who.subject
+        for found in inventory.in_force(runtime.loader.snapshot)
+        if policy in ("", found.name) and members.has_callable_key(found)
+        if periods(policy=found.name).exists() and (who := members.counted_as(runtime, found, user))
+    }
+
+
+def grant(
+    subject: str,
+    policy: str,
+    amount: int,
+    reference: str | None = None,
+    *,
+    value: object = None,
+    exact: bool = False,
+) -> QuotaUsage | None:
+    """Add to the policy's longest quota, and give its row. None for a repeated reference.
+
+    `value` is the key's value, for a `plan` to be asked about a subject that is a digest. A user
+    stands for whatever the policy's key makes of them, unless the subject is `exact`.
+    """
+    runtime, quotas = ready_runtime(), []
+    for found in _policies(runtime, policy):
+        who = Identity(subject, [] if value is None else [value])
+        if not exact and members.has_callable_key(found):
+            who = _as_member(runtime, found, subject) or who
+        elif value is not None and len(found.keys) == 1:  # as this key spells the value
+            who = who._replace(
+                subject=found.keys[0].subject_of(value, runtime.addressing) or subject
+            )
+        _check_is_counted(found, who.subject, value)
+        quotas += _quotas(runtime, found, who.subject, who.values)
+    if not quotas:
+        reason = _("The policy %(policy)r has no quota that is known to apply to %(subject)s.")
+        raise ValueError(reason % {"policy": policy, "subject": subject})
+    longest = max(quotas, key=lambda quota: quota.ends.end - quota.ends.start)
+    return counters.add_to(runtime, longest, amount, reference)
+
+
+def reset(subject: str, policy: str = "") -> bool | None:
+    """Forget what counts against the subject's quotas, whatever its billing date. The bill stays.
+
+    Says whether there was anything to forget, or gives None if the reset could not be made.
+    """
+    runtime = ready_runtime()
+    spent = [_charge_of(row) for row in present(subject, policy).filter(used_since_reset__gt=0)]
+    listed = {(quota.key, quota.ends.start) for quota in spent}
+    for found in inventory.in_force(runtime.loader.snapshot):
+        # The store may hold use that the ledger has yet to hear of. A plan is left alone, since
+        # it may be meant for another kind of subject.
+        if policy in ("", found.name) and not found.plan:
+            for quota in _quotas(runtime, found, subject):
+                if (quota.key, quota.ends.start) not in listed and _is_used(runtime, quota):
+                    spent.append(quota)
+    # One at a time, because a store call takes only one period of a counter.
+    done = [runtime.ledger.reset([quota]) for quota in spent]
+    return bool(spent) if all(done) else None
+
+
+def erase(subject: str) -> int:
+    """Delete the rows and grants of a subject, and of longer ones that it is a part of.
+
+    The store forgets those quotas too. Gives the number of rows.
+    """
+    named = Q(subject=subject) | Q(subject__startswith=f"{subject}+")
+    named |= Q(subject__endswith=f"+{subject}") | Q(subject__contains=f"+{subject}+")
+    if "+tenant:" not in subject:
+        named &= ~Q(subject__contains="+tenant:")  # a tenant's user:7 is somebody else
+    # SQLite matches a part of a text without regard to case.
+    whole = {
+        name
+        for table in (QuotaUsage.objects, QuotaGrant.objects)
+        for name in table.filter(named).values_list("subject", flat=True)
+        if f"+{subject}+" in f"+{name}+"
+    }
+    held = [_charge_of(row) for row in present(whole)]
+    for table in QuotaGrant.objects, QuotaNotice.objects:
+        table.filter(subject__in=whole).delete()
+    deleted = periods(whole).delete()[0]
+    ready_runtime().stores.reset(list({quota.key: quota for quota in held}.values()))
+    return deleted
+
+
+class _Named(Caller):
+    """A caller whose subject is known already."""
+
+    def __init__(self, runtime: Runtime, subject: str, values: Sequence[object]) -> None:
+        super().__init__(runtime.addressing)
+        self._identity = Identity(subject, values)
+
+    cost = 0
+
+    def identify(self, policy: Policy) -> Identity:
+        return self._identity
+
+    def user(self) -> str | None:
+        return next(filter(None, map(subjects.of_user, self._identity.values)), None)
+
+
+def _policies(runtime: Runtime, name: str) -> list[Policy]:
+    in_force = inventory.in_force(runtime.loader.snapshot)
+    if not (found := [policy for policy in in_force if policy.name == name]):
+        raise ValueError(unknown(name, [policy.name for policy in in_force]))
+    return found
+
+
+def _check_is_counted(policy: Policy, subject: str, value: object) -> None:
+    """A grant to a subject that no request has would be paid for, and lost."""
+    kinds, is_user = {key.kind for key in policy.keys}, subject.startswith("user:")
+    routed = policy.paths or policy.views
+    if kinds == {"user"} and isinstance(value, str) and targets.users(value):
+        reason = _("The policy %r counts by user. Name the user as one, and not as a key's value.")
+    elif is_user and kinds <= {"header", "get", "post", "url"}:
+        reason = _("The policy %r counts by a key's value, and not by user. Name that value.")
+    elif is_user and routed and kinds != {"user"} and "callable" not in kinds:
+        reason = _("The policy %r counts by something other than the user alone. Name that.")
+    elif kinds == {"ip"} and routed and value is not None:
+        reason = _("The policy %r counts by address. Name an address, and not a key's value.")
+    else:
+        return
+    if not periods(subject, policy.name).exists():  # code may give any policy any subject
+        raise ValueError(reason % policy.name)
+
+
+def _as_member(runtime: Runtime, policy: Policy, subject: str) -> Identity | None:
+    """Whom the key makes of a user. None if the subject is to be taken as it is."""
+    if not (subject.startswith("user:") and (user := instances.find([subject]).get(subject))):
+        return None
+    who = members.counted_as(runtime, policy, user)
+    if not (who or periods(subject, policy.name).exists()):
+        reason = _(
+            "The key of %(policy)r does not tell whom %(user)s is counted as. Name that subject, "
+            "as `throttlekit usage` shows it, with --subject."
+        )
+        raise ValueError(reason % {"policy": policy.name, "user": user})
+    return who
+
+
+def _quotas(
+    runtime: Runtime, policy: Policy, subject: str, values: Sequence[object] = ()
+) -> list[Charge]:
+    """The quotas that a policy gives the subject now, as far as that is known with no request."""
+    plain = subject.removesuffix(f"+{tenants.current(runtime.config.cache)}")
+    if not values and (policy.plan or policy.tiers):
+        values = _values(policy, plain)
+    needs_request = isinstance(policy.rate, Hook) or bool(policy.tiers and runtime.config.tier)
+    if not (needs_request or (policy.plan and not values)):
+        return counters.quotas(runtime, _Named(runtime, plain, values), Binding(policy))
+    # The latest charge did have a request. After a change of billing date, it made the last row.
+    latest = {row.counter: row for row in present(subject, policy.name).order_by("pk")}
+    if latest:
+        return [_charge_of(row) for row in latest.values()]
+    # A counter's name does not depend on its number, so any tier's limit finds it.
+    limits = {x.counter: x for tier in (*policy.tiers.values(), policy.limits) for x in tier}
+    applied = Applied(Binding(policy), policy, subject, (), 0)
+    return [charge(applied, limit) for limit in limits.values() if limit.is_quota]
+
+
+def _values(policy: Policy, subject: str) -> list[object]:
+    """The values of a subject's key, or none if any part of it cannot be turned back."""
+    parts = subject.split("+")
+    known: dict[str, object] = {subjects.GLOBAL: None, **instances.find(parts)}
+    for key, part in zip(policy.keys, parts, strict=False):
+        if key.kind == "ip" and part.startswith("ip:"):  # else it stands in for a missing value
+            with suppress(ValueError):
+                known[part] = parse_network(part[3:]).network_address
+    return [known[part] for part in parts] if known.keys() >= set(parts) else []
+
+
+def _is_used(runtime: Runtime, quota: Charge) -> bool:
+    return any(reading.used for reading in store(runtime, Op.LOOK, [quota]).readings)
+
+
+def _charge_of(row: QuotaUsage) -> Charge:
+    return rows.charge_of(row)._replace(balance=None)

@@ -1,0 +1,64 @@
+"""What a log can tell the engine about a request, and which policies need more."""
+
+from contextlib import suppress
+
+from django.core.exceptions import TooManyFieldsSent
+from django.http import QueryDict
+from django.utils.translation import gettext as _
+
+from django_throttlekit.engine.caller import Caller
+from django_throttlekit.policies.addresses import Addressing
+from django_throttlekit.policies.keys import Key
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.replay.formats import Entry
+from django_throttlekit.web import urls
+
+_LOGGED_HEADERS = ("user-agent", "referer")
+
+
+def undecidable(policy: Policy) -> str | None:
+    """Why a log cannot decide a policy, or None if it can."""
+    if policy.plan:
+        return _("a log does not say which plan a client was on")
+    for key in policy.keys:
+        if key.kind in ("user", "post", "callable") or (
+            key.kind == "header" and key.name not in _LOGGED_HEADERS
+        ):
+            return _("its key (%s) is not in a log") % str(key)
+    reasons = [
+        (policy.tiers, _("a log does not say which tier a request was in")),
+        (policy.hooks, _("it calls code that needs the real request or response")),
+        (
+            policy.count_if and policy.count_if.login_failed,
+            _("a log does not say which logins failed"),
+        ),
+        (policy.concurrency, _("a log does not say which requests overlapped")),
+    ]
+    return next((reason for holds, reason in reasons if holds), None)
+
+
+class LogCaller(Caller):
+    """As much of a request as a log gives."""
+
+    def __init__(self, addressing: Addressing, entry: Entry) -> None:
+        self.addressing, self.method, self._entry = addressing, entry.method, entry
+        meta = {"REMOTE_ADDR": entry.peer}
+        if entry.forwarded not in (None, "", "-"):
+            # The log is the proxy's own, so add its peer, as it did before Django saw the header.
+            meta["HTTP_X_FORWARDED_FOR"] = f"{entry.forwarded}, {entry.peer}"
+        self.client = addressing.client(meta)
+
+    def value(self, key: Key) -> object:
+        entry = self._entry
+        match key.kind:
+            case "header":
+                logged = entry.agent if key.name == "user-agent" else entry.referer
+                return None if logged == "-" else logged
+            case "get":
+                with suppress(TooManyFieldsSent):
+                    return QueryDict(entry.query).get(key.name)
+            case "route":
+                return urls.route_at(entry.path)
+            case "url":
+                return urls.argument(urls.resolve(entry.path), key.name)
+        return super().value(key)

@@ -1,0 +1,169 @@
+"""Takes each log entry through the stages that its request would have met."""
+
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from django.conf import settings
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.types import Op
+from django_throttlekit.engine.judge import judge
+from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Planned
+from django_throttlekit.engine.plan import plan
+from django_throttlekit.engine.reservation import goes_back
+from django_throttlekit.policies import inventory
+from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.policies.snapshot import Snapshot
+from django_throttlekit.replay.caller import LogCaller, undecidable
+from django_throttlekit.replay.counters import ReplayStore
+from django_throttlekit.replay.formats import Entry
+from django_throttlekit.replay.tally import Tally
+from django_throttlekit.runtime import Runtime
+from django_throttlekit.stores.failover.failover import Result
+from django_throttlekit.web import urls
+
+_CACHED = 8192
+
+
+class _Stage(NamedTuple):
+    """The policies that one entry point applies together."""
+
+    bindings: tuple[Binding, ...]
+    # If its charges depend on the address alone, they can be reused under this key. A binding
+    # will not do for one, since it may hold a dict.
+    steady: tuple[tuple[Policy, bool], ...] | None
+
+
+class Replay:
+    def __init__(self, runtime: Runtime, snapshot: Snapshot, trial: bool) -> None:
+        """With `trial`, only the snapshot's own policies run, and not those on views."""
+        self._runtime, self._snapshot, self._trial = runtime, snapshot, trial
+        self._clock = clock.ManualClock(0)
+        self._store = ReplayStore()
+        self._tallies: dict[Policy, Tally] = {}
+        self._stages = lru_cache(_CACHED)(self._find_stages)
+        self._at_view = lru_cache(_CACHED)(inventory.bindings_at)
+        self._steady: dict[object, Planned] = {}
+        self.first = self.last = 0
+
+    def run(self, entries: Iterable[Entry]) -> dict[str, Any]:
+        policies = (
+            list(filter(None, self._snapshot.named.values()))
+            if self._trial
+            else inventory.in_force(self._snapshot)
+        )
+        previous, clock.manual = clock.manual, self._clock
+        try:
+            for entry in entries:
+                self._take(entry)
+            tallied = {repr(policy) for policy in self._tallies}
+            return {
+                "policies": [
+                    {"policy": policy.name, "dry_run": policy.dry_run, **tally.summary()}
+                    for policy, tally in sorted(
+                        self._tallies.items(), key=lambda item: item[0].name
+                    )
+                ],
+                "undecidable": [
+                    {"policy": p.name, "reason": why} for p in policies if (why := undecidable(p))
+                ],
+                "unmatched": [
+                    p.name for p in policies if repr(p) not in tallied and not undecidable(p)
+                ],
+            }
+        finally:
+            clock.manual = previous
+            self._store.close()
+            for tally in self._tallies.values():
+                tally.close()
+
+    def _take(self, entry: Entry) -> None:
+        self.first, self.last = self.first or entry.time, entry.time
+        self._clock.ms = entry.time
+        outcome, status = NO_OUTCOME, entry.status
+        for stage in self._stages(entry.method, entry.path):
+            planned = self._plan(stage, entry, outcome)
+            if planned.violations and planned.refused:
+                outcome = judge(planned, Result(0), outcome)
+            else:
+                result = Result(*self._store.run(Op.HIT, planned.charges), planned.charges)
+                outcome = judge(planned, result, outcome)
+                self._count(outcome, entry)
+            if outcome.refusal:
+                status = 429
+                break
+        for charge, reading in ((each.charge, each.reading) for each in outcome.statuses):
+            if (
+                (charge.limit.refundable or status == 429)
+                and reading.receipt
+                and goes_back(charge, outcome.applied, partial(_counts, status), status == 429)
+            ):
+                self._store.run(Op.SETTLE, [charge._replace(receipt=reading.receipt)])
+
+    def _count(self, outcome: Outcome, entry: Entry) -> None:
+        for one in outcome.planned.applied:
+            cost = one.cost if _counts(entry.status, one.policy) else 0
+            denied = bool(outcome.violations) and _is_over(one, outcome.result)
+            self._tally(one.policy).add(one.subject, entry.time, cost, denied)
+
+    def _find_stages(self, method: str, path: str) -> list[_Stage]:
+        groups = [urls.bindings_at(self._snapshot.router, path)]
+        if not self._trial and (match := urls.resolve(path)):
+            groups.append(tuple(self._at_view(match.func, method)))
+        stages = []
+        met: set[Policy] = set()
+        for bindings in groups:
+            chosen = {}
+            for binding in bindings:
+                policy = self._snapshot.policy(binding.policy, binding.changes)
+                if (
+                    policy
+                    and policy not in met
+                    and not undecidable(policy)
+                    and method in (policy.methods or [method])
+                ):
+                    chosen[policy] = binding
+            met.update(chosen)
+            if chosen:
+                key = tuple((policy, binding.block) for policy, binding in chosen.items())
+                steady = all(map(_is_steady, chosen))
+                stages.append(_Stage(tuple(chosen.values()), key if steady else None))
+        return stages
+
+    def _plan(self, stage: _Stage, entry: Entry, earlier: Outcome) -> Planned:
+        key = (stage.steady, entry.peer, entry.forwarded)
+        reusable = stage.steady and earlier is NO_OUTCOME and not self._snapshot.overrides
+        if reusable and (planned := self._steady.get(key)):
+            return planned
+        caller = LogCaller(self._runtime.addressing, entry)
+        planned = plan(self._runtime.config, self._snapshot, caller, stage.bindings, earlier)
+        if reusable:
+            if len(self._steady) >= _CACHED:
+                self._steady.clear()
+            self._steady[key] = planned
+        return planned
+
+    def _tally(self, policy: Policy) -> Tally:
+        if policy not in self._tallies:
+            rates = [limit for limit in policy.limits if limit.is_rate]
+            self._tallies[policy] = Tally(rates, settings.TIME_ZONE)
+        return self._tallies[policy]
+
+
+def _counts(status: int, policy: Policy) -> bool:
+    return policy.count_if is None or status in policy.count_if.statuses
+
+
+def _is_over(applied: Applied, result: Result) -> bool:
+    return any(
+        charge.subject == applied.subject and charge.limit.policy == applied.policy.name
+        for charge, reading in zip(result.charges, result.readings, strict=True)
+        if reading.over
+    )
+
+
+def _is_steady(policy: Policy) -> bool:
+    by_address = all(key.kind in ("ip", "global") for key in policy.keys)
+    return by_address and not any(limit.is_quota for limit in policy.limits)

@@ -1,0 +1,1 @@
+"""The way to the stores, and what happens while one is down."""

@@ -1,0 +1,195 @@
+"""Judging on this host while the store is down.
+
+The stand-in holds only the hits of the outage, which the host's workers share. Each worker lowers
+the limits by what it last saw in the store. So what several workers saw is never added up.
+
+The hits lie under an epoch, a number that the workers agree on through the stand-in. It ends when
+the store is back: its hits go to the store then, and a later outage must not count them again.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.quotas import merged
+from django_throttlekit.core.rates import DAY
+from django_throttlekit.core.step import PENDING_WAIT
+from django_throttlekit.core.types import NEVER, Algorithm, Answer, Charge, Limit, Op, Reading
+from django_throttlekit.stores.base import Busy, StoreError
+from django_throttlekit.stores.failover.breaker import Breaker
+from django_throttlekit.stores.failover.last_readings import Sight, Sights
+
+_EPOCH_TRUSTED = 1.0  # seconds until a worker looks whether another has ended the epoch
+# Its one entry's time is the epoch.
+_MARKER = Limit(Algorithm.SLIDING_WINDOW, 1, DAY, 1, counter="epoch")
+
+
+class Judged(NamedTuple):
+    answer: Answer
+    epoch: int
+    penalties: list[Charge]  # those that the call started
+
+
+def refusing(charge: Charge) -> Charge:
+    """A charge in the same group that is always over, and so starts a penalty that follows it."""
+    return charge._replace(
+        limit=Limit(Algorithm.FIXED_WINDOW, 0, 1000, 0, counter=f"{charge.limit.counter}!"), cost=1
+    )
+
+
+class StandIn:
+    def __init__(self, primary: Breaker, others: Sequence[Breaker], sights: Sights) -> None:
+        self.lock = threading.Lock()  # held around each method that calls a store
+        self._primary, self._others, self._sights = primary, others, sights
+        self._epoch, self._trusted_until = 0, 0.0
+        self._recoveries = 0  # the primary's, when the epoch was joined
+
+    def judge(self, op: Op, charges: Sequence[Charge]) -> Judged:
+        epoch, now = self._join(), clock.now()
+        sights = [self._sights.before(epoch, charge) for charge in charges]
+        held = [sight.held(now) if sight else 0 for sight in sights]
+        unknown = [
+            charge.limit.is_quota and charge.balance is None and not (s and s.epoch == epoch)
+            for charge, s in zip(charges, sights, strict=True)
+        ]
+        # Penalties go first, where no rate starts them: only the sum can tell an offence.
+        order = sorted(range(len(charges)), key=lambda i: not _is_penalty(charges[i]))
+        lowered = [_lowered(charges[i], sights[i], held[i], now) for i in order]
+        now, own = self._run(Op.LOOK if any(unknown) else op, lowered, epoch)
+        readings = [
+            _summed(charges[i], reading, sights[i], held[i], now)
+            for i, reading in sorted(zip(order, own, strict=True))
+        ]
+        if any(unknown) or any(reading.unknown for reading in readings):
+            pairs = zip(readings, unknown, strict=True)
+            return Judged((now, [r._replace(unknown=r.unknown or u) for r, u in pairs]), epoch, [])
+
+        offended, started = _offences(charges, readings, sights, held, now), []
+        for i, charge in enumerate(charges):
+            if _is_penalty(charge) and charge.group in offended and not readings[i].over:
+                readings[i] = self._run(op, [refusing(charge), charge], epoch)[1][1]
+                started += [charge] if op in (Op.HIT, Op.REFUSE) else []
+        if op in (Op.HIT, Op.REFUSE, Op.FORCE):
+            for charge, reading in zip(charges, readings, strict=True):
+                self._sights.note_total(epoch, charge, reading, now)
+        return Judged((now, readings), epoch, started)
+
+    def follow(self, op: Op, charges: Sequence[Charge], epoch: int | None = None) -> None:
+        """Apply a settlement, reset or restore: in the present epoch, or in the one given."""
+        with suppress(StoreError, Busy):
+            epoch = epoch or self._join()
+            self._run(op, charges, epoch)
+
+    def has_judged(self, charge: Charge) -> bool:
+        """Whether this worker has used a counter in the present epoch."""
+        sight = self._sights.get(charge)
+        return bool(sight and self._epoch and sight.epoch == self._epoch)
+
+    @property
+    def outlived(self) -> bool:
+        """Whether the store has come back since this worker joined its epoch."""
+        return bool(self._epoch) and self._recoveries != self._primary.recoveries
+
+    def end_epoch(self) -> None:
+        if self.outlived:
+            ended, self._epoch = self._epoch, 0
+            with suppress(StoreError, Busy):
+                self._run(Op.SETTLE, [Charge("outage", _MARKER, receipt=ended)], 0)
+
+    def _join(self) -> int:
+        self.end_epoch()
+        if not self._epoch or time.monotonic() >= self._trusted_until:
+            # A random length keeps epochs apart even under a clock that stands still.
+            marker = replace(_MARKER, window=DAY + secrets.randbelow(DAY))
+            self._recoveries = self._primary.recoveries
+            self._epoch = self._run(Op.HIT, [Charge("outage", marker)], 0)[1][0].reset
+            self._trusted_until = time.monotonic() + _EPOCH_TRUSTED
+        return self._epoch
+
+    def _run(self, op: Op, charges: Sequence[Charge], epoch: int) -> Answer:
+        within = [charge._replace(subject=f"{epoch}:{charge.subject}") for charge in charges]
+        for breaker in self._others:
+            with suppress(StoreError):
+                return breaker.run(op, within)
+        raise StoreError("no store stands in")
+
+
+def _is_penalty(charge: Charge) -> bool:
+    return charge.limit.algorithm is Algorithm.PENALTY
+
+
+def _lowered(charge: Charge, sight: Sight | None, held: int, now: int) -> Charge:
+    """The charge for the stand-in, with only the room that the store had left."""
+    limit = charge.limit
+    if not sight:
+        return charge
+    if limit.is_quota:  # a balance is merged by its highest figures, so it needs no lowering
+        if charge.balance is None or not sight.balance or sight.until != charge.ends.end:
+            return charge
+        return charge._replace(
+            balance=merged(charge.balance, sight.balance._replace(used=sight.used))
+        )
+    if not held:
+        return charge
+    if _is_penalty(charge):
+        return refusing(charge)
+    window = sight.until - now if limit.algorithm is Algorithm.ANCHORED_WINDOW else limit.window
+    capacity = max(limit.capacity - held, 0)
+    return charge._replace(limit=replace(limit, capacity=capacity, window=window))
+
+
+def _summed(charge: Charge, own: Reading, sight: Sight | None, held: int, now: int) -> Reading:
+    """The reading of the whole counter: the stand-in's own, and what the store held."""
+    limit = charge.limit
+    if not sight or not held or limit.is_quota:
+        return own
+    if _is_penalty(charge):
+        return Reading(1, 0, sight.until, sight.until, 0, sight.until)
+    own_reset, room = own.reset if own.used else now, limit.capacity - charge.cost
+    if limit.algorithm is Algorithm.TOKEN_BUCKET:
+        sight.defer(now, own_reset)
+    else:
+        room -= own.used
+    reset = max(sight.until, own_reset)
+    retry_at = own.retry_at
+    if retry_at > now and charge.cost <= limit.capacity:
+        retry_at = min(retry_at, sight.falls_to(room) if room >= 0 else reset)
+    refill_at = min(
+        sight.falls_to(min(held, limit.capacity) - 1), own.refill_at if own.used else NEVER
+    )
+    return own._replace(
+        reset=refill_at if limit.algorithm is Algorithm.SLIDING_WINDOW else reset,
+        retry_at=retry_at,
+        refill_at=refill_at,
+        used=own.used + held,
+        outline=tuple((at, held - most) for at, most in sight.steps if most < held),
+    )
+
+
+def _offences(
+    charges: Sequence[Charge],
+    readings: list[Reading],
+    sights: Sequence[Sight | None],
+    held: Sequence[int],
+    now: int,
+) -> set[int]:
+    """The groups with a rate that is certainly over. Marks those over only by what is pending."""
+    pending = {c.group: r.used for c, r in zip(charges, readings, strict=True) if c.limit.pending}
+    offended = set()
+    for i, (charge, reading, sight) in enumerate(zip(charges, readings, sights, strict=True)):
+        if not reading.over or not charge.limit.is_rate:
+            continue
+        granted = reading.balance.granted if reading.balance else 0
+        excess = reading.used + charge.cost - charge.limit.capacity - granted
+        excess -= pending.get(charge.group, 0)
+        if excess <= 0 and reading.retry_at < NEVER:
+            retry_at = min(reading.retry_at, now + PENDING_WAIT)
+            readings[i] = reading._replace(only_pending=True, retry_at=retry_at)
+        elif excess > (held[i] if sight and sight.is_vague(now) else 0):
+            offended.add(charge.group)
+    return offended

@@ -1,0 +1,1 @@
+"""What an operator asks about one client or request: status, explain, reset and health."""

@@ -1,0 +1,262 @@
+"""Whether a client is refused now, by what, and until when."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import inf
+
+from django.utils.translation import gettext as _
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
+from django_throttlekit.core.rates import DAY
+from django_throttlekit.logins import operations as logins
+from django_throttlekit.logins.policies import ACCOUNT, CLIENT
+from django_throttlekit.models import Denial, QuotaUsage
+from django_throttlekit.overrides import precedence
+from django_throttlekit.overrides.editing import network_in
+from django_throttlekit.overrides.index import BLOCK
+from django_throttlekit.policies import inventory, subjects
+from django_throttlekit.policies.keys import Key
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.runtime import Runtime, current_runtime
+from django_throttlekit.support import client_usage
+from django_throttlekit.support.client_usage import Meter, Question
+from django_throttlekit.support.clients import Client
+from django_throttlekit.support.denial_reasons import Hold
+from django_throttlekit.support.names import names
+from django_throttlekit.web import urls
+
+_DENIALS, _ADDRESSES, _LOCKOUTS = 100, 5, 10  # the most recent of each that are looked at
+_KINDS = {"user": "user:", "post": "field:", "header": "key:", "get": "key:", "url": "key:"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    client: Client
+    holds: list[Hold]  # their own first, and of those the longest
+    meters: list[Meter]
+    shared: set[str]  # the subjects of their organisations
+    denials: list[Denial]  # the newest first
+    # Addresses that are locked out of signing in. Nothing says whether a user is at one of them.
+    lockouts: list[Hold]
+    failed_logins: int  # if they are enough for a lockout, at an address that no denial has named
+    exempt: bool
+    store_down: bool
+    closed: list[str]  # the policies that refuse every request while it is
+
+    def sentences(self) -> list[str]:
+        """The first says whether they are refused now."""
+        name, said = self.client.name, list[str]()
+        for hold in self.holds:
+            place = self._place(hold)
+            sentence = _("%(name)s is refused now %(place)s%(how)s.")
+            if said:
+                sentence = _("They are also refused %(place)s%(how)s.")
+            sentence %= {"name": name, "place": place and f"{place} ", "how": hold.words()}
+            said.append(f"{sentence} {hold.note()}".strip())
+        if self.exempt:
+            return [_("%s is exempt from every limit.") % name]
+        if self.store_down:
+            said.append(_("The store is down, so what %s has spent is not fully known.") % name)
+        said += [_("Meanwhile the policy “%s” refuses everybody.") % name for name in self.closed]
+        if self.lockouts:
+            sentence = _("%(name)s is refused now if they sign in from %(address)s, %(how)s.")
+            if said:
+                sentence = _("They are also refused if they sign in from %(address)s, %(how)s.")
+            first, *others = dict.fromkeys(hold.subject[3:] for hold in self.lockouts)
+            said.append(
+                sentence % {"name": name, "address": first, "how": self.lockouts[0].words()}
+            )
+            if others:
+                said.append(_("Logins from %s are refused too.") % ", ".join(others))
+            said.append(_("Ask where they are, and reset that address."))
+        if self.failed_logins and not said:
+            sentence = _(
+                "%(name)s may be refused where %(count)d logins to their account have lately "
+                "failed. A reset frees them there."
+            )
+            return [sentence % {"name": name, "count": self.failed_logins}]
+        return said or [_("%s is not refused now.") % name]
+
+    def _place(self, hold: Hold) -> str:
+        """Where a hold is, if it is not on all their requests."""
+        if hold.subject == subjects.GLOBAL and not self.client.owns(hold.subject):
+            return _("with everybody else")
+        parts = [part for part in hold.subject.split("+") if part not in self.client.subjects]
+        if addresses := [part[3:] for part in parts if part.startswith("ip:")]:
+            return _("at %s") % addresses[0]
+        if parts and network_in(self.client.subject):
+            return _("as %s") % names(parts)[parts[0]]
+        return ""
+
+
+def of(client: Client) -> Standing:
+    runtime = current_runtime()
+    in_force = inventory.in_force(runtime.loader.load()) if runtime.config.enabled else []
+    recent = list(client.denials()[:_DENIALS])
+    network = network_in(client.subject)
+    if network:
+        addresses = [client.subject]
+    else:
+        seen = filter(None, (network_in(f"ip:{denial.ip}") for denial in recent if denial.ip))
+        counted = (runtime.addressing.at(address.network_address).subject for address in seen)
+        addresses = list(dict.fromkeys(counted))[:_ADDRESSES]
+
+    soft = _letting_through(in_force)
+    shared = quotas.subjects_of(client.user) if client.user else set()
+    asked = _questions(runtime, client, in_force, addresses, recent, shared)
+    # Two questions can lead to one counter, where a user's own rate counts them apart.
+    found = list(dict.fromkeys(client_usage.read(runtime, client, list(asked.values()))))
+    holds = [*_blocks(runtime, client, in_force, addresses), *_over(found, soft)]
+    holds.sort(key=lambda h: (not client.owns(h.subject), not h.block, -(h.ends or inf)))
+    at_login = _login_limits(runtime, in_force) if client.user else ()
+    elsewhere = [each for each in at_login if (each.policy, each.subject) not in asked]
+    lockouts = _over(list(client_usage.read(runtime, client, elsewhere)), soft)
+    down = bool(runtime.stores.primary.error)
+    return Standing(
+        client=client,
+        holds=holds,
+        meters=[meter for meter in found if _tells_something(client, meter)],
+        shared=shared,
+        denials=recent,
+        lockouts=lockouts,
+        failed_logins=_failed_logins(runtime, client, found),
+        exempt=bool(network and runtime.addressing.at(network.network_address).exempt),
+        store_down=down,
+        closed=[policy.name for policy in in_force if down and _fails_closed(runtime, policy)],
+    )
+
+
+def counted_as(client: Client) -> list[str]:
+    """Their own subjects that have a meter. Asking also makes their plans' counters known."""
+    return [meter.subject for meter in of(client).meters if client.owns(meter.subject)]
+
+
+def _questions(
+    runtime: Runtime,
+    client: Client,
+    in_force: list[Policy],
+    addresses: list[str],
+    recent: list[Denial],
+    shared: set[str],
+) -> dict[tuple[Policy, str], Question]:
+    """Each policy, with each subject that it may be counting the client as."""
+    denied: dict[str, dict[str, Denial]] = defaultdict(dict)
+    for denial in reversed(recent):
+        if denial.rate and (client.owns(denial.subject) or not network_in(client.subject)):
+            denied[denial.policy][denial.subject] = denial
+    periods: dict[tuple[str, str], list[QuotaUsage]] = defaultdict(list)
+    for row in quotas.present({*client.subjects, *shared, *(denial.subject for denial in recent)}):
+        periods[row.policy, row.subject].append(row)
+
+    found = {}
+    for policy in in_force:
+        parts = [_parts(runtime, key, client, addresses) for key in policy.keys]
+        # Code can give any policy any subject, whatever its key.
+        every = [client.subject, *map(subjects.join, product(*parts)), *denied[policy.name]]
+        every += [subject for subject in shared if periods[policy.name, subject]]
+        for subject in dict.fromkeys(every):
+            if logins.is_abandoned(policy.name, subject):
+                continue
+            known = denied[policy.name].get(subject), periods[policy.name, subject]
+            found[policy, subject] = Question(policy, subject, *known)
+    return found
+
+
+def _parts(runtime: Runtime, key: Key, client: Client, addresses: list[str]) -> list[str]:
+    """The subjects that one part of a key can give for the client."""
+    if key.kind == "global":
+        return [subjects.GLOBAL]
+    if key.kind != "ip":
+        return [name for name in client.subjects if name.startswith(_KINDS.get(key.kind, ""))]
+    if not key.prefixes:
+        return addresses
+    networks = filter(None, map(network_in, addresses))
+    return [
+        str(key.subject_of(network.network_address, runtime.addressing)) for network in networks
+    ]
+
+
+def _tells_something(client: Client, meter: Meter) -> bool:
+    """A limit that they have not used is shown only if it is plainly one of theirs."""
+    if not client.owns(meter.subject):
+        return meter.over
+    kinds = [_KINDS.get(key.kind, f"{key.kind}:") for key in meter.policy.keys]
+    is_for_them = len(kinds) == 1 and client.subject.startswith(kinds[0])
+    plain = is_for_them and meter.subject == client.subject and bool(meter.limit)
+    return plain or meter.used > 0 or meter.over
+
+
+def _blocks(
+    runtime: Runtime, client: Client, in_force: list[Policy], addresses: list[str]
+) -> Iterator[Hold]:
+    now, seen = clock.now(), set()
+    own = [target.subject for target in client.targets]
+    for subject in (*own, *addresses) if runtime.config.enabled else ():
+        for policy in None, *in_force:
+            # Where the user is not known, their allow cannot lift a block on their address.
+            rules = client_usage.rules_for(
+                runtime, client, subject, bool(policy and policy.needs_user)
+            )
+            rule = precedence.choose(rules, policy, now)
+            if (
+                rule
+                and rule.action == BLOCK
+                and rule not in seen
+                and not (policy and policy.dry_run)
+            ):
+                seen.add(rule)
+                yield Hold(subject, rule.policy, rule.expires, rule)
+
+
+def _failed_logins(runtime: Runtime, client: Client, found: list[Meter]) -> int:
+    counted = [m for m in found if m.policy.name == ACCOUNT and m.subject in client.subjects]
+    own = [m.used for m in counted if m.used and not logins.has_new_password(m.subject)]
+    policy = runtime.loader.snapshot.named.get(CLIENT)
+    limits = [x.capacity for x in policy.limits if x.is_rate] if policy else []
+    return max(own) if own and limits and max(own) >= min(limits) else 0
+
+
+def _fails_closed(runtime: Runtime, policy: Policy) -> bool:
+    mode = policy.compiler.on_store_error or runtime.config.on_store_error
+    return mode == "deny" and not policy.dry_run
+
+
+def _letting_through(in_force: list[Policy]) -> set[str]:
+    """Dry runs, and the policies that views apply only with `block=False`."""
+    bindings = [each for route in urls.routes() for each in inventory.bindings_at(route.view)]
+    blocking = {binding.name for binding in bindings if binding.block}
+    blocking |= {policy.name for policy in in_force if policy.paths or policy.views}
+    flagging = {binding.name for binding in bindings} - blocking
+    return flagging | {policy.name for policy in in_force if policy.dry_run}
+
+
+def _over(found: list[Meter], soft: set[str]) -> list[Hold]:
+    """A hold for each enforced policy and subject that is over, with its longest wait."""
+    over = [meter for meter in found if meter.over and meter.policy.name not in soft]
+    over.sort(key=lambda meter: meter.ends or inf)
+    holds = {(m.subject, m.policy.name): Hold(m.subject, m.policy.name, m.ends) for m in over}
+    return list(holds.values())
+
+
+def _login_limits(runtime: Runtime, in_force: list[Policy]) -> Iterator[Question]:
+    """The addresses lately denied by a limit on logins. A denial there names no user."""
+    since, at_login = moment(clock.now() - DAY), _only_at_login(runtime)
+    for policy in in_force:
+        if policy.by_address and (policy.guards_credentials or policy.name in at_login):
+            rows = Denial.objects.filter(policy=policy.name, minute__gte=since).order_by("-minute")
+            latest = {denial.subject: denial for denial in rows[:_DENIALS]}
+            yield from (Question(policy, *pair) for pair in list(latest.items())[:_LOCKOUTS])
+
+
+def _only_at_login(runtime: Runtime) -> set[str]:
+    """The policies of LOGIN_URL, but for those that also cover the rest of the site."""
+    if not (path := logins.login_path()):
+        return set()
+    router, match = runtime.loader.snapshot.router, urls.resolve(path)
+    on_view = inventory.bindings_at(match.func, "POST") if match else []
+    there = {binding.name for binding in (*urls.bindings_at(router, path), *on_view)}
+    return there - {binding.name for binding in urls.bindings_at(router, "/")}

@@ -1,0 +1,152 @@
+"""A client: whoever a subject stands for, with the other subjects that they are counted as."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from django.apps import apps
+from django.db import transaction
+from django.db.models import Min, Q, QuerySet
+from django.utils.translation import gettext as _
+
+from django_throttlekit.audit import denial_search, summaries
+from django_throttlekit.errors import shown
+from django_throttlekit.models import Denial, Override
+from django_throttlekit.overrides import editing
+from django_throttlekit.policies import subjects
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.support import instances, targets
+from django_throttlekit.support.names import names
+from django_throttlekit.support.synthetic_request import SCHEMES
+from django_throttlekit.support.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Client:
+    target: Target
+    name: str
+    targets: list[Target]  # for a user, also what they type to sign in
+    instance: Any = None  # the user or other model instance, if it exists
+
+    @property
+    def subject(self) -> str:
+        return self.target.subject
+
+    @property
+    def subjects(self) -> list[str]:
+        return list(dict.fromkeys(name for target in self.targets for name in target if name))
+
+    @property
+    def user(self) -> Any:
+        return self.instance if self.subject.startswith("user:") else None
+
+    @property
+    def typed(self) -> dict[str, str]:
+        """A name for each digest of what a user types to sign in."""
+        return dict.fromkeys(self.subjects[1:] if self.user else (), _("%s as typed") % self.name)
+
+    def owns(self, subject: str) -> bool:
+        """Whether a subject is one of theirs, has one as a part, or lies in their network."""
+        return not set(self.subjects).isdisjoint(editing.widening(subject))
+
+    def denials(self) -> QuerySet[Denial]:
+        return Denial.objects.filter(denial_search.about_any(self.targets)).order_by(
+            "-minute", "-id"
+        )
+
+
+class Erased(NamedTuple):
+    denials: int
+    overrides: int
+    periods: int
+
+    def words(self) -> str:
+        sentence = _(
+            "Erased. Rows of denials: %(denials)d. Overrides: %(overrides)d. "
+            "Periods of quotas: %(periods)d."
+        )
+        return sentence % self._asdict()
+
+
+def load(target: Target) -> Client:
+    """Raises ValueError for what is no subject. One whose user is gone may still have rows."""
+    subject, alias = target
+    is_subject = re.fullmatch(r"global|[\w.]+:[!-~]+", subject, re.ASCII) and len(subject) <= 200
+    if not is_subject or not re.fullmatch(r"(field:[0-9a-f]{32})?", alias):
+        raise ValueError(_("%s is not the subject of one client.") % shown(subject))
+    instance = instances.find([subject]).get(subject)
+    is_user = instance is not None and subject.startswith("user:")
+    return Client(
+        target=target,
+        name=names([subject])[subject],
+        targets=targets.of_account(instance) if is_user else [target],
+        instance=instance,
+    )
+
+
+def spelled(named: list[list[Target]], found: Iterable[str]) -> dict[str, str]:
+    """Subjects for a command to print: by name, where a digest is that of a user who was named."""
+    typed = {name: words for each in named for name, words in load(each[0]).typed.items()}
+    plain = {subject: subject for subject in found}
+    return plain | names((s for s in plain if typed.keys() & s.split("+")), typed)
+
+
+def find(text: str) -> list[Target]:
+    """Whoever a name, an email, an address, a subject or a key's value could mean."""
+    text = text.replace("\0", "").strip()
+    found = [Target(subjects.of_user_id(user.pk)) for user in targets.users(text)]
+    for read in targets.of_address, targets.of_digests, read_subject:
+        with suppress(ValueError):
+            found.append(read(text))
+    if not found:
+        found += _token_owners(text)
+    spellings = [targets.of_key(each) for each in (text, *(f"{s} {text}" for s in SCHEMES))]
+    # A user's page covers what they type at a login, so only the value as a key counts here.
+    found += [target for target in spellings if is_known(target)]
+    return list(dict.fromkeys(found or spellings[:1]))
+
+
+def read_subject(text: str) -> Target:
+    """A subject that an operator typed. A secret such as "sk.live:a1b2" only looks like one."""
+    target = targets.of_subject(text)
+    if instances.unknown_models(target.subject):
+        raise ValueError(text)
+    return target
+
+
+def _token_owners(text: str) -> Iterator[Target]:
+    if apps.is_installed("rest_framework.authtoken"):
+        tokens = apps.get_model("authtoken", "Token").objects.filter(key=text.split()[-1])
+        yield from (Target(subjects.of_user_id(token.user_id)) for token in tokens)
+
+
+def is_known(key: Target) -> bool:
+    """Whether anything is stored about a key's value."""
+    subject = key.subject
+    return (
+        Denial.objects.filter(digest=subject).exists()
+        or Override.objects.filter(subject=subject).exists()
+        or quotas.periods(subject).exists()
+    )
+
+
+def erase(client: Client) -> Erased:
+    """Delete a client's denials, overrides and ledger rows. Overrides on wider networks stay."""
+    rows, mentioning = client.denials().order_by(), Q(alias__in=client.subjects)
+    for subject in client.subjects:
+        mentioning |= Q(subject__contains=subject)
+    theirs = [
+        row.pk
+        for row in Override.objects.filter(mentioning)
+        if client.owns(row.subject) or row.alias in client.subjects
+    ]
+    with transaction.atomic(rows.db):
+        if first := rows.aggregate(first=Min("minute"))["first"]:
+            summaries.forget(first)
+        return Erased(
+            denials=rows.delete()[0],
+            overrides=Override.objects.filter(pk__in=theirs).delete()[0],
+            periods=sum(map(quotas.erase, client.subjects)),
+        )

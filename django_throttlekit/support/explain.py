@@ -1,0 +1,244 @@
+"""What would happen to a request, found without spending anything."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from django.conf import settings
+from django.utils import translation
+from django.utils.translation import gettext as _
+
+from django_throttlekit.core.types import NEVER, Op
+from django_throttlekit.engine.caller import Caller
+from django_throttlekit.engine.judge import judge
+from django_throttlekit.engine.judge import shown as as_shown
+from django_throttlekit.engine.outcome import NO_OUTCOME, Outcome
+from django_throttlekit.engine.pipeline import store
+from django_throttlekit.engine.plan import plan
+from django_throttlekit.errors import shown
+from django_throttlekit.logins import operations as logins
+from django_throttlekit.overrides.index import Rule
+from django_throttlekit.policies import inventory
+from django_throttlekit.policies.addresses import parse_address
+from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.editing.listing import limit_words
+from django_throttlekit.policies.keys import Key
+from django_throttlekit.runtime import Runtime, current_runtime
+from django_throttlekit.stores.failover.failover import Result
+from django_throttlekit.support.denial_reasons import Hold
+from django_throttlekit.support.synthetic_request import (
+    SCHEMES,
+    DescribedCaller,
+    EarlyDescribedCaller,
+    anonymous,
+    request_for,
+)
+from django_throttlekit.web import urls, waits
+from django_throttlekit.web.frameworks import handover_to
+
+
+class LimitLine(NamedTuple):
+    words: str
+    limit: int
+    remaining: int | None  # None while the store is down
+    retry_after: float | None
+
+    def standing(self) -> str:
+        if self.remaining is None:
+            return _("What is left is not known.")
+        left = _("%(remaining)d of %(limit)d left.") % self._asdict()
+        if not self.retry_after:
+            return left
+        return f"{left} " + _("There is room again in %s.") % waits.length(self.retry_after)
+
+
+class PolicyLine(NamedTuple):
+    policy: str
+    subject: str
+    dry_run: bool
+    override: Rule | None
+    limits: list[LimitLine]
+
+
+class Explanation(NamedTuple):
+    outcome: str  # allowed, denied, blocked, exempt, off or unavailable
+    reason: str  # the outcome and its cause, in a sentence
+    notes: list[str]
+    view: str
+    policies: list[PolicyLine]
+    block: Rule | None  # one that refuses the request
+
+
+def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -> Explanation:
+    """`value` is a token, or whatever a policy's key reads from a header, a field or a callable."""
+    runtime, address = current_runtime(), parse_address(ip)
+    if address is None:
+        raise ValueError(_("%s is not an address.") % shown(ip))
+    request = request_for(method, url, str(address), user)
+    caller = DescribedCaller(runtime.addressing, request, client=runtime.addressing.at(address))
+    caller.given, caller.account = value.strip(), user.get_username() if user else ""
+    if not runtime.config.enabled:
+        return Explanation("off", _("Rate limiting is switched off in settings."), [], "", [], None)
+    if caller.client.exempt:
+        return Explanation(
+            "exempt", _("This address is exempt from every limit."), [], "", [], None
+        )
+
+    language = translation.get_language_from_path(request.path_info) if settings.USE_I18N else None
+    with translation.override(language or translation.get_language()):
+        asked = request.path_info
+        _resolve(request)
+        outcome = _tightest(runtime, caller, user)
+    remarks = []
+    if attempt := logins.attempt(request, caller.given or caller.account):
+        guarded = _meet(runtime, attempt.caller, attempt.bindings, outcome)
+        if logins.is_login(request):
+            outcome = guarded
+        elif guarded.refusal and not outcome.refusal:
+            remarks.append(_("But if its view checks a password: %s") % _reason(guarded, False))
+    refusal, down = outcome.refusal, bool(runtime.stores.primary.error)
+    return Explanation(
+        outcome=refusal.kind if refusal else "allowed",
+        reason=_reason(outcome, down),
+        notes=[*remarks, *_notes(caller, asked, outcome)],
+        view=request.resolver_match.view_name if request.resolver_match else "",
+        policies=_lines(outcome, down),
+        block=refusal.rule if refusal else None,
+    )
+
+
+def _resolve(request: Any) -> None:
+    """A path that only lacks its last slash is taken for the one that Django redirects it to."""
+    request.resolver_match = urls.resolve(request.path_info)
+    if not request.resolver_match and (match := urls.resolve(request.path_info + "/")):
+        request.path = request.path_info = request.path_info + "/"
+        request.resolver_match = match
+
+
+def _tightest(runtime: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
+    """A token may be given without its scheme, so each is tried, and the one in use is taken."""
+    token, request = caller.given, caller.request
+    bare = len(token.split()) == 1
+    outcomes = []
+    for header in [token, *(f"{scheme} {token}" for scheme in SCHEMES if bare)]:
+        request.META["HTTP_AUTHORIZATION"] = header
+        vars(request).pop("headers", None)  # a cached property, which DRF reads
+        outcomes.append(_meet_all(runtime, caller, user))
+        if caller.request_has_token:
+            return outcomes[-1]
+    return max(outcomes, key=lambda o: (bool(o.refusal), sum(s.reading.used for s in o.statuses)))
+
+
+def _meet_all(runtime: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
+    """The middleware, and then the view's decorators and throttles."""
+    request: Any = caller.request
+    caller.subjects = {}
+    router = runtime.loader.load().router
+    match = request.resolver_match
+    view = inventory.throttles_on(match.func)[0] if match else None
+    if view and caller.given:
+        user = _authenticate(view, request) or user
+    early = caller
+    if match and handover_to(match.func):
+        early = EarlyDescribedCaller(runtime.addressing, request, client=caller.client)
+        early.given, early.account = caller.given, caller.account
+    first = _meet(runtime, early, urls.bindings_at(router, request.path_info), NO_OUTCOME)
+    if not match:
+        return first
+    if view or first.planned.deferred:
+        request.user = user or anonymous()  # the view has loaded it by then
+    given: dict[Binding, list[str]] = {}
+    caller.subjects = given
+    later = inventory.bindings_at(match.func, request.method, request, given)
+    return _meet(runtime, caller, [*first.planned.deferred, *later], first)
+
+
+def _meet(
+    runtime: Runtime, caller: Caller, bindings: Sequence[Binding], earlier: Outcome
+) -> Outcome:
+    planned = plan(runtime.config, runtime.loader.snapshot, caller, bindings, earlier)
+    result = store(runtime, Op.LOOK, planned.charges) if planned.charges else Result(0)
+    outcome = judge(planned, result, earlier)
+    return outcome._replace(refusal=earlier.refusal or outcome.refusal)
+
+
+def _authenticate(view: Any, request: Any) -> Any:
+    """The user whose token the request has, as a DRF view would find them."""
+    from rest_framework.authentication import BasicAuthentication, SessionAuthentication
+    from rest_framework.exceptions import APIException
+    from rest_framework.request import Request
+
+    for authenticator in view.get_authenticators():
+        if isinstance(authenticator, BasicAuthentication | SessionAuthentication):
+            continue  # they take no token, and trying a password would count as a login
+        with suppress(APIException):
+            if found := authenticator.authenticate(Request(request)):
+                request.user, request.auth = found
+                return found[0]
+    return None
+
+
+def _reason(outcome: Outcome, down: bool) -> str:
+    refusal = outcome.refusal
+    if not refusal and down:
+        return _(
+            "The store is down, so what this client has spent is not known. "
+            "This request would be allowed meanwhile."
+        )
+    if not refusal:
+        return _("This request would be allowed.")
+    name, wait = str(refusal.decision.policy), refusal.decision.retry_after
+    if refusal.kind == "unavailable":
+        if refusal.applied:
+            return _("The callable that gives the rates of “%s” fails, so this gets a 503.") % name
+        return _("The store is down, so the policy “%s” answers this request with a 503.") % name
+    if refusal.rule:
+        hold = Hold(refusal.subject, refusal.rule.policy, refusal.rule.expires, refusal.rule)
+        return f"{_('This request would be blocked %s.') % hold.words()} {hold.note()}".strip()
+    ends = None if wait is None else refusal.over[0].now + round(wait * 1000)
+    return _("This request would be denied %s.") % Hold(refusal.subject, name, ends).words()
+
+
+def _notes(caller: DescribedCaller, asked: str, outcome: Outcome) -> Iterator[str]:
+    """Where the answer is about something else than the operator may think."""
+    request = caller.request
+    if request.path_info != asked:
+        paths = {"asked": asked, "found": request.path_info}
+        yield _("No view has the path %(asked)s, so this is about %(found)s.") % paths
+    elif not request.resolver_match:
+        yield _("No view has the path %s, so it would get a 404.") % asked
+    keys = {key for one in outcome.applied for key in one.policy.keys}
+    if caller.request_has_token:
+        yield _("The token is that of %s.") % request.user
+    elif caller.given and not any(k.kind in ("header", "get", "post", "callable") for k in keys):
+        yield _("The value is no token of this view, and no policy here counts by such a value.")
+    for one in outcome.applied:
+        if one.missing and one.policy.keys != (Key("user"),):
+            yield _("The key of “%s” has no value, so it counts by address.") % one.policy.name
+    for violation in outcome.violations:
+        if not violation.refuses:
+            yield _("It is over “%s”, which lets it through.") % violation.decision.policy
+
+
+def _lines(outcome: Outcome, down: bool) -> list[PolicyLine]:
+    lines: dict[object, PolicyLine] = {}
+    for one in outcome.applied:
+        limits = [
+            LimitLine(
+                limit_words(status.charge.limit, one.policy),
+                status.capacity,
+                status.reading.remaining,
+                None if status.wait >= NEVER else status.wait / 1000,
+            )
+            for status in as_shown(outcome.statuses)
+            if status.charge.subject == one.subject and status.charge.limit in one.limits
+        ]
+        if down:  # what stands in for the store knows only a part of what was spent
+            limits = [
+                LimitLine(limit_words(x, one.policy), x.capacity, None, None)
+                for x in one.limits
+                if x.is_rate or x.slots
+            ]
+        line = PolicyLine(one.policy.name, one.subject, one.policy.dry_run, one.rule, limits)
+        lines.setdefault((one.policy, one.subject), line)
+    return list(lines.values())

@@ -1,0 +1,126 @@
+"""From what an operator types to the subject that it means. Each refusal is a ValueError."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from django.apps import apps
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.db import router
+from django.db.models import Q
+from django.utils.translation import gettext as _
+
+from django_throttlekit.errors import shown
+from django_throttlekit.logins import operations as logins
+from django_throttlekit.logins.names import name_fields
+from django_throttlekit.policies import subjects
+from django_throttlekit.policies.addresses import network_subject, parse_network
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.support import instances
+
+
+class Target(NamedTuple):
+    subject: str
+    alias: str = ""
+
+
+def of_address(text: str) -> Target:
+    try:
+        return Target(network_subject(parse_network(text, current_runtime().config.ipv6_prefix)))
+    except ValueError:
+        reason = _("%s is not an address or a network, such as 203.0.113.9 or 203.0.113.0/24.")
+        raise ValueError(reason % shown(text)) from None
+
+
+def of_key(text: str) -> Target:
+    if not text.strip():
+        raise ValueError(_("The key's value is empty."))
+    return Target(subjects.opaque(text.strip()) or "", subjects.typed(text) or "")
+
+
+def of_digests(text: str) -> Target:
+    """What `of_key` gives, written out."""
+    if not re.fullmatch(r"key:[0-9a-f]{32} field:[0-9a-f]{32}", text):
+        raise ValueError(text)
+    return Target(*text.split())
+
+
+def of_user(text: str) -> Target:
+    return Target(subjects.of_user_id(one_user(text).pk))
+
+
+def of_account(user: Any) -> list[Target]:
+    """A user, and what they type to sign in, which is what a login policy counts."""
+    typed = [user.get_username(), getattr(user, getattr(user, "EMAIL_FIELD", "email"), "")]
+    names = [of_key(str(text)) for text in typed if str(text or "").strip()]
+    known = {target.alias for target in names}
+    names += [Target(subject) for subject in logins.subjects_of(user) if subject not in known]
+    return [Target(subjects.of_user_id(user.pk)), *names]
+
+
+def of_subject(text: str) -> Target:
+    """A subject as the audit shows it."""
+    kind, _colon, rest = (part.strip() for part in text.partition(":"))
+    subject = f"{kind.lower()}:{rest}" if rest else kind.lower()
+    if kind.lower() == "ip" and "+" not in rest:
+        return of_address(rest)
+    part = r"(global|(key|field):[0-9a-f]{32}|(ip|user|route|tenant|\w+\.\w+):[\w.:/%@~-]+)"
+    if len(subject) > subjects.MAX_LENGTH or not re.fullmatch(
+        rf"{part}(\+{part})*", subject, re.ASCII
+    ):
+        reason = _("%s is not a subject that can be singled out. Copy one from a denial.")
+        raise ValueError(reason % shown(text))
+    model = _user_model()
+    if model and "+" not in subject and kind.lower() in ("user", model._meta.label_lower):
+        if _as_pk(model, subjects.user_id(f"user:{rest}")) is None:
+            return of_user(rest)  # a name, where the subject has the primary key
+        subject = f"user:{rest}"
+    instance = instances.find([subject]).get(subject)  # "shop.org:007" is counted as "shop.org:7"
+    return Target((instance and subjects.of_instance(instance)) or subject)
+
+
+READERS = {"ip": of_address, "user": of_user, "key": of_key, "subject": of_subject}
+
+
+def _user_model() -> Any:
+    try:
+        return apps.get_model(settings.AUTH_USER_MODEL)
+    except LookupError:
+        return None
+
+
+def _as_pk(model: Any, text: str) -> Any:
+    with suppress(ValidationError, ValueError):
+        return model._meta.pk.to_python(text)
+    return None
+
+
+def users(text: str) -> list[Any]:
+    """The users with this primary key, name or email. "user:42" means the primary key only."""
+    model, text = _user_model(), text.strip()
+    if model is None or not text or "\0" in text:
+        return []
+    by_pk = text.lower().startswith("user:")
+    pk = _as_pk(model, subjects.user_id(f"user:{text[5:].strip()}") if by_pk else text)
+    named = Q(pk__in=[]) if pk is None else Q(pk=pk)
+    rows = model._default_manager.using(router.db_for_write(model))  # a replica may lag
+    if by_pk:
+        return list(rows.filter(named))
+    fields = {"username", *name_fields(model)}
+    for field in model._meta.fields:
+        if field.name in fields:
+            named |= Q(**{f"{field.name}__iexact": text})
+    return list(rows.filter(named).order_by("pk")[:20])
+
+
+def one_user(text: str) -> Any:
+    found = users(text)
+    if not found:
+        raise ValueError(_("No user has the name, email or ID %s.") % shown(text))
+    if len(found) > 1:
+        choices = ", ".join(
+            f"{subjects.of_user_id(user.pk)} ({shown(str(user))})" for user in found
+        )
+        raise ValueError(_("That fits several users. Write one of: %s.") % choices)
+    return found[0]
