@@ -10,6 +10,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
 
+from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.core.decision import UNLIMITED
 from django_throttlekit.engine.outcome import RateLimited
 from django_throttlekit.policies.binding import Binding
@@ -85,10 +86,7 @@ class RateLimitMiddleware:
         context = contextvars.copy_context()
         task = asyncio.create_task(self.get_response(request), context=context)
         try:
-            return cast(HttpResponseBase, await asyncio.shield(task))
-        except asyncio.CancelledError:
-            await lifecycle.aclose(state, await task)
-            raise
+            return cast(HttpResponseBase, await shielded(task, partial(lifecycle.aclose, state)))
         finally:
             for variable, value in context.items():  # such as a language that the view activated
                 variable.set(value)

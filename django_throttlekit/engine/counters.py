@@ -98,7 +98,8 @@ def forget(runtime: Runtime, charges: list[Charge]) -> bool:
     """False if the store or the ledger could not be reached."""
     windows = [each for each in charges if not each.limit.is_quota]
     done = not windows or runtime.stores.reset(windows)
-    return runtime.ledger.reset([each for each in charges if each.limit.is_quota]) and done
+    quotas = [each for each in charges if each.limit.is_quota]
+    return (not quotas or runtime.ledger.reset(quotas)) and done
 
 
 def _applied(runtime: Runtime, caller: Caller, binding: Binding) -> list[Applied]:

@@ -26,7 +26,10 @@ def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
             runtime.metrics.decision(name, kind)
     if not outcome.violations:
         return False
-    runtime.ledger.note_refusals(outcome.result)
+    for reading in outcome.result.readings:
+        if reading.over and reading.balance:
+            runtime.ledger.note_refusals(outcome.result)
+            break
     for violation in outcome.violations if runtime.config.audit else ():
         name, describe = str(violation.decision.policy), partial(_details, caller, violation)
         subject, address = violation.subject, caller.client.text

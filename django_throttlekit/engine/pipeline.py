@@ -1,10 +1,10 @@
 """The whole order of a decision. Every entry point comes through `decide` or `adecide`."""
 
-import asyncio
 from collections.abc import Sequence
 
 from asgiref.sync import sync_to_async
 
+from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.engine import events
 from django_throttlekit.engine.caller import Caller
@@ -72,18 +72,18 @@ async def adecide(
 
     if op is not Op.HIT or not needs_settling(planned.charges):
         return await conclude()
-    # A client that hangs up cancels this. What the store has given meanwhile must go back.
-    task = asyncio.ensure_future(conclude())
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        async with Reservation(runtime, await task) as reservation:
+
+    async def give_back(outcome: Outcome) -> None:
+        async with Reservation(runtime, outcome) as reservation:
             await reservation.asettle(0)
-        raise
+
+    return await shielded(conclude(), give_back)
 
 
 def store(runtime: Runtime, op: Op, charges: Sequence[Charge]) -> Result:
     """One store call. A quota that the store does not hold comes back from the ledger first."""
+    if not _has_quota(charges):
+        return runtime.stores.run(op, charges)
     if runtime.ledger.must_wake:
         runtime.ledger.wake()
     result = runtime.stores.run(op, charges)
@@ -91,7 +91,7 @@ def store(runtime: Runtime, op: Op, charges: Sequence[Charge]) -> Result:
 
 
 async def _astore(runtime: Runtime, op: Op, charges: Sequence[Charge]) -> Result:
-    if runtime.ledger.must_wake:
+    if _has_quota(charges) and runtime.ledger.must_wake:
         await sync_to_async(runtime.ledger.wake)()
     result = await runtime.stores.arun(op, charges)
     if _incomplete(result):
@@ -99,15 +99,19 @@ async def _astore(runtime: Runtime, op: Op, charges: Sequence[Charge]) -> Result
     return result
 
 
+def _has_quota(charges: Sequence[Charge]) -> bool:
+    for charge in charges:  # noqa: SIM110 (a generator would triple the time)
+        if charge.limit.is_quota:
+            return True
+    return False
+
+
 def _needs_store(planned: Planned) -> bool:
     return bool(planned.charges) and not (planned.violations and planned.refused)
 
 
 def _incomplete(result: Result) -> bool:
-    for reading in result.readings:  # noqa: SIM110 (a generator would triple the time)
-        if reading.unknown:
-            return True
-    return False
+    return any([reading.unknown for reading in result.readings])  # noqa: C419 (a list is quicker)
 
 
 def _spared(earlier: Outcome) -> Outcome:

@@ -1,6 +1,5 @@
 """Charges that are not final yet. `count_if`, slots, late costs and logins all settle here."""
 
-import asyncio
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import NamedTuple, Self
 from asgiref.sync import sync_to_async
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.core.types import Charge
 from django_throttlekit.engine.outcome import Applied, Outcome, uncounted
 from django_throttlekit.policies.options import whole
@@ -136,7 +136,7 @@ class Reservation:
     async def aadjust(self, costs: Costs, *, judged: bool = True, close: bool = False) -> None:
         step = self._take(costs, judged, close)
         if any(cost < 0 for _, cost in step.for_ledger):  # taking back blocks
-            await asyncio.shield(sync_to_async(self._carry_out)(step))
+            await shielded(sync_to_async(self._carry_out)(step))
             return
 
         async def carry_out() -> None:
@@ -146,7 +146,7 @@ class Reservation:
                 await sync_to_async(self._runtime.writer.write_now)(self._in_request)
 
         # Shielded, because a client that hangs up now would cancel it.
-        await (asyncio.shield(carry_out()) if step.for_store else carry_out())
+        await (shielded(carry_out()) if step.for_store else carry_out())
 
     def renew(self) -> None:
         """Take the leases again before they lapse, and then give back the old ones."""
@@ -205,10 +205,9 @@ class Reservation:
 
     def _bill(self, step: _Step) -> bool:
         """After the store, which the ledger may raise. True if it must be written at once."""
-        ledger = self._runtime.ledger
         for made, cost in step.for_ledger:
             if cost < 0:
-                ledger.take_back(made, -cost)
+                self._runtime.ledger.take_back(made, -cost)
             else:
-                ledger.add(made, cost)
+                self._runtime.ledger.add(made, cost)
         return bool(step.for_ledger) and self._runtime.writer.urgent

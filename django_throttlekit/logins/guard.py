@@ -14,6 +14,7 @@ from django.views.decorators.debug import sensitive_variables
 
 from django_throttlekit.compat.auth import Backends
 from django_throttlekit.compat.restframework import plain_request
+from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.engine.waiting import Backoff
@@ -113,11 +114,11 @@ class _Watched:
         try:
             user = await self._backend.aauthenticate(request, **credentials)
         except BaseException as error:  # also a client that hangs up: its wait told it enough
-            await asyncio.shield(sync_to_async(self._raised)(error))
+            await shielded(sync_to_async(self._raised)(error))
             raise
         finally:
             checking.reset(token)
-        return await asyncio.shield(sync_to_async(self._answered)(user))
+        return await shielded(sync_to_async(self._answered)(user))
 
     def _raised(self, error: BaseException) -> None:
         """A database that is down has checked no password, unless an earlier backend has."""

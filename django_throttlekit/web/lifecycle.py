@@ -1,6 +1,5 @@
 """A request's way in and out, for the entry points that stand around a view."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import cast
@@ -12,6 +11,7 @@ from django.http.response import HttpResponseBase
 from django.template.response import SimpleTemplateResponse
 
 from django_throttlekit.conf import Config
+from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.policies.binding import Binding
@@ -125,7 +125,7 @@ async def aclose(state: RequestState, response: HttpResponseBase | None) -> None
     if response is None:
         # On the request's own thread. A sync view goes on running there after its client has
         # gone, and until it ends it keeps its slot and has its deferred policies to meet.
-        await asyncio.shield(sync_to_async(close)(state, None))
+        await shielded(sync_to_async(close)(state, None))
         return
     state.closed, response = True, _if_response(response)
     if settlement.is_due(state, response):

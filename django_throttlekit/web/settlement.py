@@ -18,6 +18,7 @@ from django.http.response import HttpResponseBase
 from django.template.response import SimpleTemplateResponse
 
 from django_throttlekit.compat.http import on_close
+from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.engine.outcome import RateLimited
 from django_throttlekit.engine.reservation import Reservation, goes_back
 from django_throttlekit.policies.hooks import HookFailed
@@ -55,11 +56,11 @@ async def asettle(state: RequestState, response: HttpResponseBase | None) -> Non
     ready = isinstance(response, HttpResponse) and getattr(response, "is_rendered", True)
     if not ready or _asks_callable(state):
         # On the request's own thread, where Django will signal its end.
-        await asyncio.shield(sync_to_async(settle)(state, response))
+        await shielded(sync_to_async(settle)(state, response))
         return
     refunds = _refunds(state, response)
     closings = [each.aadjust(refunds, close=True) for each in state.reservations]
-    await (closings[0] if len(closings) == 1 else asyncio.shield(asyncio.gather(*closings)))
+    await (closings[0] if len(closings) == 1 else shielded(asyncio.gather(*closings)))
 
 
 def is_due(state: RequestState, response: HttpResponseBase | None) -> bool:

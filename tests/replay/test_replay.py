@@ -184,7 +184,7 @@ def test_neither_a_prefix_nor_a_users_name_is_taken_for_the_client(head, peer):
 
 
 def test_the_manual_lists_the_names_that_json_may_use():
-    manual = (Path(__file__).parent.parent / "docs/replay.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/replay.md").read_text()
     for field, names in JSON_NAMES.items():
         assert f"| {field} | `{'`, `'.join(names)}` |" in manual
 

@@ -280,7 +280,8 @@ def test_a_settlement_ends_a_remembered_denial(worker_on, redis_server):
 GREENLETS = """
 import sys
 import gevent.monkey; gevent.monkey.patch_all()
-from django_throttlekit import Policy, limiter, runtime
+from django_throttlekit import Policy, limiter
+from django_throttlekit.runtime import current_runtime
 import django, gevent
 from django.conf import settings
 cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": sys.argv[1]}
@@ -293,7 +294,7 @@ passed = sum(job.get().allowed for job in jobs)
 waiting = gevent.spawn(limiter.hit, policy, "b")
 gevent.sleep(0)
 gevent.monkey.get_original("time", "sleep")(1.2)  # as a view that computes would
-print(passed, waiting.get().remaining, len(runtime.current().stores.primary.changes))
+print(passed, waiting.get().remaining, len(current_runtime().stores.primary.changes))
 """
 
 
