@@ -91,7 +91,9 @@ def store(runtime: Runtime, op: Op, charges: Sequence[Charge]) -> Result:
 
 
 async def _astore(runtime: Runtime, op: Op, charges: Sequence[Charge]) -> Result:
-    if _has_quota(charges) and runtime.ledger.must_wake:
+    if not _has_quota(charges):
+        return await runtime.stores.arun(op, charges)
+    if runtime.ledger.must_wake:
         await sync_to_async(runtime.ledger.wake)()
     result = await runtime.stores.arun(op, charges)
     if _incomplete(result):
@@ -111,7 +113,7 @@ def _needs_store(planned: Planned) -> bool:
 
 
 def _incomplete(result: Result) -> bool:
-    return any([reading.unknown for reading in result.readings])  # noqa: C419 (a list is quicker)
+    return any(reading.unknown for reading in result.readings)
 
 
 def _spared(earlier: Outcome) -> Outcome:

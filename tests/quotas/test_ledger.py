@@ -504,7 +504,7 @@ def test_a_process_that_can_start_no_thread_waits_for_the_notice_that_it_sends(m
     announcer, pending = Announcer(), []
     monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError))
     monkeypatch.setattr(
-        ledger_module.notices, "send_next", lambda: pending.append(announcer.pending)
+        ledger_module.thresholds, "send_next", lambda: pending.append(announcer.pending)
     )
     announcer.due = True
     announcer.start()

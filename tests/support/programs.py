@@ -4,7 +4,8 @@ import glob
 import os
 import shutil
 
-PACKAGES = {  # program: Debian's package
+PACKAGES = {
+    "curl": "curl",  # program: Debian's package
     "redis-server": "redis-server",
     "memcached": "memcached",
     "initdb": "postgresql",
