@@ -1,8 +1,9 @@
 """The policies that exist in code, for as long as something uses them."""
 
-import threading
 import weakref
 from typing import Generic, TypeVar
+
+from django_throttlekit.core.forks import ForkSafeLock
 
 T = TypeVar("T")
 
@@ -11,7 +12,7 @@ class Registry(Generic[T]):
     def __init__(self) -> None:
         self._by_name: dict[str, weakref.WeakSet[T]] = {}
         self._sweep_at = 1024
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
 
     def add(self, name: str, policy: T) -> None:
         with self._lock:

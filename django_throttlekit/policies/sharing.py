@@ -3,10 +3,10 @@
 import gc
 import itertools
 import re
-import threading
 import weakref
 from collections.abc import Iterable
 
+from django_throttlekit.core.forks import ForkSafeLock
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import MAX_NAME, Policy, in_code
@@ -19,7 +19,7 @@ class Claim(str):
 
 _claims: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
 _shared: Registry[Policy] = Registry()
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 
 
 def claim(path: str) -> Claim:

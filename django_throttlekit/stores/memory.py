@@ -1,10 +1,10 @@
 """Counters in this process's memory."""
 
-import threading
 from collections.abc import Sequence
 from itertools import islice
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.forks import ForkSafeLock
 from django_throttlekit.core.step import step
 from django_throttlekit.core.types import Answer, Charge, Op
 from django_throttlekit.errors import log_seldom
@@ -21,7 +21,7 @@ class MemoryStore(Store):
         self.counters: dict[str, tuple[int, bytes]] = {}  # the least recently written first
         self._bound = bound
         self._sweep_at = min(_FIRST_SWEEP, bound)
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def run(self, op: Op, charges: Sequence[Charge]) -> Answer:
         keys, values = [], []

@@ -1,6 +1,5 @@
 """Our decorators on a view: what they bind, under which names, and how they stack."""
 
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from django_throttlekit.compat.decorators import inside_api_view, inside_method_decorator
 from django_throttlekit.compat.ninja import function_of, operations_of
 from django_throttlekit.compat.restframework import drf_class
+from django_throttlekit.core.forks import ForkSafeLock
 from django_throttlekit.policies import sharing
 from django_throttlekit.policies.binding import Binding, Changes
 from django_throttlekit.policies.policy import Policy, in_code
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # ninja is optional
 
 STACK = "_ratelimits"
 
-_naming = threading.RLock()
+_naming = ForkSafeLock()
 _claimed_at: dict[object, sharing.Claim] = {}
 
 
