@@ -7,6 +7,7 @@ from typing import Any
 
 from django import forms
 from django.utils.html import format_html
+from django.utils.text import format_lazy
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
@@ -15,14 +16,16 @@ from django_throttlekit.policies.editing import lint, listing, policy_edits
 from django_throttlekit.policies.editing.policy_changes import LABELS, difference
 from django_throttlekit.policies.editing.policy_fields import Field, fields
 from django_throttlekit.policies.editing.policy_text import EDITABLE, ONE_A_LINE, tidy
+from django_throttlekit.policies.keys import FORMS
 from django_throttlekit.policies.options import ALGORITHM_NAMES, STORE_ERROR_MODES
 from django_throttlekit.policies.snapshot import Row
 
 _HELP = {
     "rate": _("Such as 100/min, 5/15min, or 60/min, 10000/month; or unlimited."),
-    "key": _(
-        "Who is counted: ip, ip/24, user, global, route, header:NAME, get:NAME, post:NAME or "
-        "url:KWARG, with commas between several. Blank for ip."
+    "key": format_lazy(
+        _("Who is counted: {others} or {last}, with commas between several. Blank for ip."),
+        others=", ".join(FORMS[:-1]),
+        last=FORMS[-1],
     ),
     "method": _("Such as POST, or GET, POST. Blank for every method."),
     "paths": _("One on each line, such as /api/*."),

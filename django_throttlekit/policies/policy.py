@@ -95,7 +95,7 @@ class Policy:
     def guards_credentials(self) -> bool:
         """Whether it limits guesses: it counts failures, or by a field that people type."""
         counts_failures = self.count_if is not None and 200 not in self.count_if.statuses
-        typed = any(key.kind == "post" for key in self.keys)
+        typed = any(key.spec.subject_prefix == "field:" for key in self.keys)
         return counts_failures or typed or self.name.startswith("login:")
 
     @property
@@ -105,7 +105,7 @@ class Policy:
 
     @property
     def counts_strangers_together(self) -> bool:
-        return all(key.kind in ("ip", "global", "route") for key in self.keys)
+        return not any(key.kind == "user" or key.spec.counts_by_value for key in self.keys)
 
     def limits_for(
         self, rates: tuple[Rate, ...], *, burst: int | None = None, concurrency: int | None = None
@@ -170,8 +170,7 @@ def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -
     varies = isinstance(rate, Hook) or "plan" in read
     if "notify_at" in read and not (varies or any(x.is_quota for x in compiler.known())):
         raise conflict("notify_at", _('It applies to a quota, such as "1000/month". Give one.'))
-    kinds = {key.kind for key in keys}
-    needs_user = "user" in kinds or bool(tiers)
+    needs_user = Key("user") in keys or bool(tiers)
     return {
         "name": name,
         "where": where,
@@ -196,7 +195,7 @@ def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -
         "hooks": hooks,
         "by_address": keys == (Key("ip"),),
         "needs_user": needs_user,
-        "needs_thread": needs_user or "post" in kinds or bool(hooks),
+        "needs_thread": needs_user or bool(hooks) or any(key.spec.may_block for key in keys),
     }
 
 

@@ -1,7 +1,5 @@
 """What a log can tell the engine about a request, and which policies need more."""
 
-from contextlib import suppress
-
 from django.core.exceptions import TooManyFieldsSent
 from django.http import QueryDict
 from django.utils.translation import gettext as _
@@ -13,17 +11,13 @@ from django_throttlekit.policies.policy import Policy
 from django_throttlekit.replay.formats import Entry
 from django_throttlekit.web import urls
 
-_LOGGED_HEADERS = ("user-agent", "referer")
-
 
 def undecidable(policy: Policy) -> str | None:
     """Why a log cannot decide a policy, or None if it can."""
     if policy.plan:
         return _("a log does not say which plan a client was on")
     for key in policy.keys:
-        if key.kind in ("user", "post", "callable") or (
-            key.kind == "header" and key.name not in _LOGGED_HEADERS
-        ):
+        if not key.is_logged:
             return _("its key (%s) is not in a log") % str(key)
     reasons = [
         (policy.tiers, _("a log does not say which tier a request was in")),
@@ -49,16 +43,21 @@ class LogCaller(Caller):
         self.client = addressing.client(meta)
 
     def value(self, key: Key) -> object:
-        entry = self._entry
-        match key.kind:
-            case "header":
-                logged = entry.agent if key.name == "user-agent" else entry.referer
-                return None if logged == "-" else logged
-            case "get":
-                with suppress(TooManyFieldsSent):
-                    return QueryDict(entry.query).get(key.name)
-            case "route":
-                return urls.route_at(entry.path)
-            case "url":
-                return urls.argument(urls.resolve(entry.path), key.name)
-        return super().value(key)
+        read = key.spec.from_log
+        return read(self, key.name) if read else None
+
+    def header(self, name: str) -> str | None:
+        logged = self._entry.agent if name == "user-agent" else self._entry.referer
+        return None if logged == "-" else logged
+
+    def query_parameter(self, name: str) -> object:
+        try:
+            return QueryDict(self._entry.query).get(name)
+        except TooManyFieldsSent:
+            return None
+
+    def url_pattern(self) -> str | None:
+        return urls.route_at(self._entry.path)
+
+    def url_argument(self, name: str) -> str | None:
+        return urls.argument(urls.resolve(self._entry.path), name)

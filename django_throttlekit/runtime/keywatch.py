@@ -9,16 +9,6 @@ from django_throttlekit.policies.policy import Policy
 FIRST_REQUESTS = 20
 _MAX_POLICIES = 1000
 _CREDENTIALS = ("HTTP_AUTHORIZATION", "HTTP_X_API_KEY", "HTTP_API_KEY", "HTTP_X_AUTH_TOKEN")
-_CAUSES = {
-    "user": "Requests carry credentials, but nobody is signed in when the policy is applied. "
-    "Apply it in the view, after it has authenticated, or count by the header.",
-    "header": "Check the header's name, and that no proxy drops it.",
-    "get": "Check the name of the query's parameter.",
-    "post": "Check the field's name, and give the policy the method POST.",
-    "url": "Check that the URL pattern has an argument of this name.",
-    "route": "The paths that it applies to match no URL pattern.",
-    "callable": "The callable returns nothing, or fails. It may read something that is set later.",
-}
 
 
 class KeyWatch:
@@ -32,7 +22,7 @@ class KeyWatch:
             if len(self.settled) < _MAX_POLICIES:
                 self.settled.add(policy.name)
             return
-        keys = [key for key in policy.keys if key.kind in _CAUSES]
+        keys = [key for key in policy.keys if key.spec.if_missing]
         if not any(name in meta for name in _CREDENTIALS) and Key("user") in keys:
             return  # an anonymous visitor is no sign of a mistake
         if policy.name not in self._misses and len(self._misses) >= _MAX_POLICIES:
@@ -46,5 +36,5 @@ class KeyWatch:
                 policy.name,
                 ", ".join(map(str, policy.keys)),
                 misses,
-                " ".join(dict.fromkeys(_CAUSES[key.kind] for key in keys)),
+                " ".join(dict.fromkeys(key.spec.if_missing for key in keys)),
             )

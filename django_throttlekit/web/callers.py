@@ -1,7 +1,7 @@
 """Callers for Django's requests, and for the wrappers that frameworks put around them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
 from django.conf import settings
@@ -17,7 +17,7 @@ from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Addressing, ClientAddress
 from django_throttlekit.policies.hooks import Hook, NeedsUser
-from django_throttlekit.policies.keys import Key, meta_name
+from django_throttlekit.policies.keys import KINDS, Key
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.web import admin_bypass, bodies, urls
 from django_throttlekit.web.scopes import ScopeRequest
@@ -50,23 +50,21 @@ class RequestCaller(Caller):
         return self.request is self.plain and not self.early
 
     def value(self, key: Key) -> object:
-        if key.kind == "user":
-            return self.signed_in()
-        with suppress(*bodies.UNREADABLE):
-            match key.kind:
-                case "header":
-                    return self.plain.META.get(meta_name(key.name))
-                case "get":
-                    return self.plain.GET.get(key.name)
-                case "post":
-                    return bodies.field(self.request, key.name)
-                case "route" if not isinstance(self.plain, ScopeRequest):
-                    return urls.route_at(self.plain.path_info, vars(self.plain).get("urlconf"))
-                case "route":
-                    return self.route() or None
-                case "url":
-                    return urls.argument(urls.resolved(self.plain), key.name)
-        return super().value(key)
+        try:
+            return KINDS[key.kind].from_request(self, key.name)
+        except bodies.UNREADABLE:
+            return None
+
+    def body_field(self, name: str) -> object:
+        return bodies.field(self.request, name)
+
+    def url_pattern(self) -> str | None:
+        if isinstance(self.plain, ScopeRequest):
+            return self.route() or None
+        return urls.route_at(self.plain.path_info, vars(self.plain).get("urlconf"))
+
+    def url_argument(self, name: str) -> str | None:
+        return urls.argument(urls.resolved(self.plain), name)
 
     def ask(self, hook: Hook, policy: Policy, read: Callable[[object], T]) -> T:
         with _lent(self.request, self.for_callables(hook)):
