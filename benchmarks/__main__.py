@@ -11,6 +11,7 @@ from pathlib import Path
 
 SECTIONS = [
     "views",
+    "release",
     "library",
     "memory",
     "servers",

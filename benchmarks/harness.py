@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import django
 from django.core.handlers.wsgi import WSGIRequest
 from django.core.management import call_command
+from django.core.signals import setting_changed
 from django.test import override_settings
 
 from tests.support.servers import Redis
@@ -44,9 +45,8 @@ def project(**more):
         try:
             yield redis
         finally:
-            from django_throttlekit.runtime import discard_runtime
-
-            discard_runtime()
+            # A change of this setting makes the limiter write what it holds, in any release.
+            setting_changed.send(None, setting="THROTTLEKIT", value={}, enter=False)
 
 
 def configured(redis, caches=None, **settings):

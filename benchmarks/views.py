@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from django.http import HttpResponse
+from django.views import View
 
 from benchmarks import chart
 from benchmarks.harness import (
@@ -81,9 +82,7 @@ def on_loop(loop, view):
 
 
 def baseline(name):
-    return next(
-        (f"bare {framework}" for framework in ("DRF", "ninja") if framework in name), "bare"
-    )
+    return next((f"bare {kind}" for kind in ("DRF", "ninja", "class") if kind in name), "bare")
 
 
 def on_redis(redis):
@@ -114,7 +113,12 @@ def on_redis(redis):
         ninja.get("/ok/", url_name="ok", throttle=list(throttles))(lambda request: bare(request))
         return next(entry.callback for entry in ninja.urls[0] if entry.name == "ok")
 
+    class Page(View):
+        def get(self, request):
+            return bare(request)
+
     views = {
+        "throttlekit, class": ratelimit(RATE)(type("Limited", (Page,), {})).as_view(),
         "throttlekit, decorator": stacked(ratelimit, [RATE]),
         "throttlekit, middleware": RateLimitMiddleware(bare),
         "throttlekit, DRF": api(PolicyThrottle),
@@ -135,6 +139,7 @@ def on_redis(redis):
         {
             **{name: timed(view) for name, view in views.items()},
             "bare": timed(bare),
+            "bare class": timed(Page.as_view()),
             "bare DRF": timed(api()),
             "bare ninja": timed(operation()),
             "async": on_loop(loop, aview),
@@ -176,13 +181,14 @@ def on_redis(redis):
             "django-ratelimit's denial",
             took["their denial"],
         ),
+        ("Class-based view", added["throttlekit, class"], "our function view", ours),
         ("Async view", took["async"] - took["bare async"], "our sync view", ours),
         ("No policy matches", took["unmatched"] - took["bare"], "django-ratelimit", peer),
     ]
     single = {
         name: value
         for name, value in added.items()
-        if "three" not in name and name != "django-ratelimit, DRF"
+        if "three" not in name and "class" not in name and name != "django-ratelimit, DRF"
     }
     return rows, flood, {**single, "PING on a plain socket": took["PING"]}
 
@@ -201,6 +207,39 @@ def beside_peer(name, view, path="/ok/"):
         "django-ratelimit",
         took["theirs"] - took["bare"],
     )
+
+
+def with_overrides(redis):
+    """The same view, in turns with and without overrides that are all about other clients."""
+    from django_throttlekit import ratelimit
+    from django_throttlekit.models import Override
+    from django_throttlekit.runtime import current_runtime
+
+    key = f"key:{'a' * 32}"
+    others = ["ip:198.51.100.1", "ip:172.16.0.0/12", "ip:2001:db8::/64", "user:7", key]
+    rows = [
+        {"action": action, "subject": subject, "policy": policy, "rate": "5/s" * (action == "rate")}
+        for subject in [*others, f"ip:198.51.100.1+{key}"]
+        for action in ("block", "allow", "rate")
+        for policy in ("", "overridden")
+    ]
+    batch = timed(ratelimit("100000/h", group="overridden")(bare))
+
+    def among(stored):
+        def run():
+            Override.objects.all()._raw_delete("default")
+            Override.objects.bulk_create(Override(**row) for row in stored)
+            assert bool(current_runtime().loader.load().overrides) == bool(stored)
+            batch()
+            return batch()
+
+        return run
+
+    with configured(redis):
+        took = race({"some": among(rows), "none": among([]), "bare": timed(bare)})
+        among([])()
+    some, none = (took[name] - took["bare"] for name in ("some", "none"))
+    return "Unrelated overrides of every kind", some, "no overrides", none
 
 
 def at_a_distance(redis):
@@ -250,7 +289,7 @@ def main(redis):
         check_limits("embedded", lambda: passes(view), LIMIT)
         assert all(passes(view, address(n % 100)) for n in range(100 * 100))
         rows.append(beside_peer("Embedded store, from 100 hits a subject", view))
-    rows += at_a_distance(redis)
+    rows += [with_overrides(redis), *at_a_distance(redis)]
 
     table(
         ["Case", "Ours, µs", "Compared with", "µs", "Ratio"],

@@ -106,7 +106,7 @@ class ratelimit(Binder):
     def _on_bound(
         self, view: Callable[..., object], bound: "partial[object]", depth: int
     ) -> _Terms:
-        """`method_decorator` decorates anew for each request, so this is worked out once."""
+        """The terms for a method. They are kept, as `method_decorator` decorates per request."""
         method = cast(MethodType, bound.func)
         cls, function = type(method.__self__), method.__func__
         place = cls, function, depth, view is bound
@@ -132,7 +132,7 @@ def _bound_method(view: object) -> "partial[object] | None":
 
 
 def bare_use_error(decorator: ratelimit) -> ConfigError:
-    """Without parentheses, the decorator takes the view for a callable that gives the rate."""
+    """The error for `@ratelimit` with no parentheses, which takes the view for its rate."""
     reason = 'Call the decorator, as in @ratelimit("5/min").'
     return ConfigError("E004", "@ratelimit on", decorator.options.get("rate"), reason)
 
@@ -168,7 +168,7 @@ def _awrap(
 
 
 def _for_ninja(view: Callable[..., object], wrapper: Callable[..., Any]) -> Callable[..., object]:
-    """The view may be an operation of django-ninja. Nothing can tell yet."""
+    """Make a wrapper fit for django-ninja, in case the view turns out to be an operation."""
     install_ninja()
     inner = wrapper
     if inspect.isasyncgenfunction(view):  # ninja goes by the kind of function
@@ -184,7 +184,7 @@ def _for_ninja(view: Callable[..., object], wrapper: Callable[..., Any]) -> Call
 
 
 def _is_applied(request: HttpRequest, bindings: tuple[Binding, ...]) -> bool:
-    """Under ninja, an operation's outermost decorators are applied along with its throttles."""
+    """Whether these were applied already, with the throttles of a ninja operation."""
     state = request.__dict__.get(ATTRIBUTE)
     return state is not None and state.applied_early is bindings and not state.closed
 

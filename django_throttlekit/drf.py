@@ -36,7 +36,7 @@ _DECIDED = "_throttlekit_decided"  # on a view: the throttle classes that anothe
 
 
 class Throttle(throttling.BaseThrottle):
-    """The first of ours on a view decides for the others too, so that all are charged or none."""
+    """The base of our throttles. A view's first decides for all, so all are charged or none."""
 
     _wait: int | None = None
 
@@ -175,7 +175,7 @@ class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
 
 
 def _is_stock(throttle: object) -> TypeGuard[Throttle]:
-    """One of ours with no say of its own in a decision. Any other decides alone."""
+    """Whether this is our throttle, with no method overridden that makes the decision."""
     cls = type(throttle)
     return (
         issubclass(cls, Throttle)

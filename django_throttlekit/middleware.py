@@ -79,7 +79,7 @@ class RateLimitMiddleware:
         return response
 
     async def _aview(self, request: HttpRequest) -> HttpResponseBase:
-        """A sync view runs on after its client has gone, and `count_if` must see its answer."""
+        """Run the view. A sync one goes on after a disconnect, and `count_if` needs its answer."""
         match, state = urls.resolved(request), state_of(request)
         if not (match and state) or iscoroutinefunction(match.func):
             return cast(HttpResponseBase, await self.get_response(request))
@@ -118,6 +118,6 @@ def _work(runtime: Runtime, request: HttpRequest) -> _Work | None:
 
 
 def _left_open(request: HttpRequest) -> RequestState | None:
-    """An entry point whose view raised leaves its state to us, who see what the answer is."""
+    """The state that an inner entry point left open because its view raised, if any."""
     state = state_of(request)
     return state if state and not state.closed else None

@@ -1,4 +1,4 @@
-"""What Django's authentication offers no hook for."""
+"""Our uses of the private parts of Django's authentication."""
 
 from collections.abc import Callable, Collection, Iterable
 from functools import wraps

@@ -1,4 +1,4 @@
-"""What Django's requests and responses keep to themselves."""
+"""Our uses of the private parts of Django's requests and responses."""
 
 import io
 import shutil

@@ -1,4 +1,4 @@
-"""What django-ninja keeps to itself. Nothing of it is imported until `intercept` is called."""
+"""Our uses of django-ninja's private parts. It is not imported until `intercept` is called."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What DRF keeps to itself. This imports nothing of it, so that it stays optional."""
+"""Our uses of DRF's private parts. This imports nothing of DRF, which is optional."""
 
 from django.http import HttpRequest
 

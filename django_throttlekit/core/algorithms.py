@@ -24,7 +24,7 @@ from django_throttlekit.core.rates import MAX_QUOTA, MAX_WINDOW
 from django_throttlekit.core.types import (
     CEILING,
     EMPTY,
-    MARKS,
+    OUTLINE_POINTS,
     Algorithm,
     Charge,
     Limit,
@@ -173,7 +173,7 @@ def counter_outline(state: State, now: int, limit: Limit) -> Outline:
     slice_end = at - at % length + length
     leaving = _ceil(counts[0] * (slice_end - at), length)
     used = leaving + sum(counts[1:])
-    amounts = range(used, 0, -_ceil(used, MARKS) or -1)
+    amounts = range(used, 0, -_ceil(used, OUTLINE_POINTS) or -1)
     return tuple([(_fits_at(slice_end, length, counts, leaving - n), n) for n in amounts])
 
 

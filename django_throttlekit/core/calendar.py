@@ -78,7 +78,7 @@ def _wall_time(renews: date | None, tzinfo: ZoneInfo | None) -> datetime:
 
 
 def _periods_between(first: datetime, later: datetime, period: int) -> int:
-    """Right to within one."""
+    """How many periods lie between two times, to within one."""
     if period == YEAR:
         return later.year - first.year
     if period == MONTH:

@@ -13,7 +13,7 @@ from struct import Struct
 from django_throttlekit.core.types import (
     CEILING,
     EMPTY,
-    MARKS,
+    OUTLINE_POINTS,
     Charge,
     Limit,
     Outline,
@@ -123,7 +123,7 @@ def log_take(state: State, now: int, charge: Charge, cost: int, force: bool = Fa
 def log_outline(state: State, now: int, limit: Limit) -> Outline:
     log = _Log(state)
     first = log.first_after(now)
-    gone, stride = log.before(first), (log.size - first - 1) // MARKS + 1
+    gone, stride = log.before(first), (log.size - first - 1) // OUTLINE_POINTS + 1
     cuts = range(log.size, first, -stride or -1)
     return tuple([(log.leaves(cut - 1), log.before(cut) - gone) for cut in cuts])
 

@@ -13,8 +13,10 @@ _BODY = Struct("<3Q")
 
 
 def penalty_take(state: State, now: int, limit: Limit, offended: bool) -> Taken:
-    """A penalty starts when a rate of its policy is over. It shrinks with the policy's length,
-    and never grows."""
+    """Serve a penalty, or start one if a rate of its policy is over, which `offended` says.
+
+    A penalty that is being served shrinks if the policy's is shortened, and never grows.
+    """
     expires, body = state
     lengths = limit.steps or (limit.window,)
     last, step = len(lengths) - 1, 0

@@ -21,12 +21,13 @@ def balance_of(state: State) -> Balance:
 
 
 def receipt_of(state: State) -> int:
-    """Periods start on whole seconds, which leaves the milliseconds to tell generations apart."""
+    """A number that names a period and its resets. Its start has the milliseconds to spare."""
     _, _, generation, _, start = _BODY.unpack(state[1])
     return int(start + 1 + generation % (SECOND - 1))
 
 
 def merged(held: Balance, given: Balance) -> Balance:
+    """The later of two views of one period, figure by figure."""
     if held.generation != given.generation:
         return held if held.generation > given.generation else given
     # What was spent and what was returned only grow, so the higher of each is the later.
@@ -70,7 +71,7 @@ def quota_take(state: State, now: int, charge: Charge, cost: int, force: bool = 
 
 
 def quota_settle(state: State, now: int, charge: Charge) -> State | None:
-    """What the store no longer holds is left to the ledger."""
+    """Change a charge's cost. If its period has ended or been reset, only the ledger learns."""
     if not state[1] or receipt_of(state) != charge.receipt:
         return None
     used, *rest = _BODY.unpack(state[1])

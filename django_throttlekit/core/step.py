@@ -53,7 +53,7 @@ def step(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int) 
 
 
 def _in_turn(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int) -> Stepped:
-    """Each charge by itself, so that several may be of one counter."""
+    """Apply the charges one after another, so that several may name one counter."""
     readings: list[Reading] = []
     places: dict[str, int] = {}
     writes: dict[int, Write] = {}
@@ -142,7 +142,7 @@ def _judge(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int
 
 
 def _outline(state: State, now: int, charge: Charge) -> Outline:
-    """A log that is read in part has none: that would take its middle too."""
+    """When a sliding rate's hits will leave, for use in an outage. A paged log gives none."""
     outline = OUTLINES.get(charge.limit.algorithm)
     if outline and state[1] and charge.limit.is_rate and isinstance(state[1], bytes):
         with suppress(*_DAMAGED):
@@ -164,7 +164,7 @@ def expiry(value: object) -> int:
 
 
 def _open(value: Any, now: int) -> State:
-    """Whatever is expired, foreign or of an unknown format reads as an empty counter."""
+    """The state in a stored value. One that is expired or not ours is an empty counter."""
     if isinstance(value, _STORED) and len(value) > _ENVELOPE.size:
         version, expires = _ENVELOPE.unpack(value[: _ENVELOPE.size])
         if version == FORMAT and now < expires < NEVER:

@@ -1,4 +1,4 @@
-"""What a store is asked, and what it answers. Times are milliseconds since the epoch."""
+"""The types of a store call and its answer. Times are milliseconds since the epoch."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,9 +13,9 @@ CEILING = 2**52  # an overdraft stops growing here, so that sums stay exact too
 State = tuple[int, bytes]  # a counter as it is stored: when it expires, and its body
 EMPTY: State = (0, b"")
 Taken = tuple[int, int, int, State | None]  # `algorithms.py` explains it
-# How a sliding rate will empty, in a few marks: a time, and the least that has left by then.
+# How a sliding rate will empty, in a few points: a time, and the least that has left by then.
 Outline = tuple[tuple[int, int], ...]
-MARKS = 8
+OUTLINE_POINTS = 8
 
 
 class LazyBytes:

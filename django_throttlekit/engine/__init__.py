@@ -1,1 +1,1 @@
-"""The one way to a decision: plan, store, judge, report, and later settle. It knows no HTTP."""
+"""The one way to a decision: plan, store, judge, report, and later settle. No HTTP is here."""

@@ -1,4 +1,4 @@
-"""Who hears of a decision: the totals, the audit, the signal and the metrics."""
+"""Reports a decision to the totals, the audit, the signal and the metrics."""
 
 from functools import partial
 
@@ -38,6 +38,7 @@ def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
 
 
 def tell(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
+    """Send the signal and, where no background thread will, write the audit. This may block."""
     if runtime.writer.urgent:
         runtime.writer.write_now(in_request=caller.request is not None)
     for violation in outcome.violations:
@@ -73,7 +74,7 @@ def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
 
 
 def _details(caller: Caller, violation: Violation) -> dict[str, str]:
-    """What an audit row says beyond its count. It holds no text that the client chose."""
+    """The fields of an audit row beyond its count. None holds text that the client chose."""
     subject = violation.subject
     opaque = [part for part in subject.split("+") if part.startswith(("key:", "field:"))]
     user = subjects.user_id(f"{subject}+{caller.loaded_user() or ''}")

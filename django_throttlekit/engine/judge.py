@@ -83,7 +83,7 @@ def shown(statuses: Sequence[LimitStatus]) -> Sequence[LimitStatus]:
 
 
 def _under_penalty(penalty: LimitStatus, others: list[LimitStatus]) -> LimitStatus:
-    """The tightest rate of the penalty's policy, as spent until the penalty ends."""
+    """How a penalty is shown: as its policy's tightest rate, used up until the penalty ends."""
     rates = [
         status for status in others if _alike(status, penalty) and not status.charge.limit.slots
     ]
@@ -106,7 +106,10 @@ def _alike(one: LimitStatus, other: LimitStatus) -> bool:
 
 
 def allowing(statuses: Sequence[LimitStatus], applied: Sequence[Applied]) -> Decision:
-    """Reports the enforced limit with the least remaining, and slots only if there is no rate."""
+    """The decision that allows a request. It shows the enforced rate with the least remaining.
+
+    Slots are shown only if there is no rate.
+    """
     tightest, least = None, 2 * NEVER
     for status in statuses:
         remaining = status.reading.remaining + (NEVER if status.charge.limit.slots else 0)
@@ -153,7 +156,10 @@ def _violation(
     seen: Sequence[LimitStatus],
     earlier: Outcome = NO_OUTCOME,
 ) -> Violation:
-    """Reports the longest wait. A retry must also pass what this request used up on its way."""
+    """The violation of the limits that are over, with the longest wait.
+
+    The wait also covers what earlier entry points charged, since a retry must pass those again.
+    """
     if len(seen) > 1:
         seen = [s for s in seen if s.reading.over and any(_alike(s, raw) for raw in over)]
         seen.sort(key=lambda status: -status.wait)
@@ -174,7 +180,7 @@ def _stays_spent(status: LimitStatus, applied: Sequence[Applied]) -> bool:
 
 
 def _weight(refusal: Violation) -> tuple[bool, float]:
-    """A block is told before anything else, and of two waits the longer."""
+    """Which refusal to report: a block before anything else, and of two waits the longer."""
     wait = refusal.decision.retry_after
     return refusal.kind == "blocked", NEVER if wait is None else wait
 

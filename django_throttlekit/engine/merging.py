@@ -5,7 +5,10 @@ from django_throttlekit.engine.outcome import LimitStatus, Outcome
 
 
 def once_each(charges: list[Charge], earlier: Outcome) -> list[Charge]:
-    """Where charges name one counter, the strictest terms stand: hard, tight and dear."""
+    """One charge for each counter, less what the request's earlier entry points have charged.
+
+    If two policies charge one counter, use the enforced one, the lower limit and the higher cost.
+    """
     chosen: dict[tuple[str, str], Charge] = {}
     leaders: dict[int, int] = {}  # groups that share a counter become one
 
@@ -20,7 +23,7 @@ def once_each(charges: list[Charge], earlier: Outcome) -> list[Charge]:
                 leaders[leader(charge.group)] = leader(other.group)
     if len(chosen) < len(charges):
         merged = (charge._replace(group=leader(charge.group)) for charge in chosen.values())
-        charges = sorted(merged, key=_place)
+        charges = sorted(merged, key=_store_order)
     return _still_due(charges, earlier) if earlier.applied else charges
 
 
@@ -32,8 +35,8 @@ def _stricter(one: Charge, other: Charge) -> Charge:
     return tighter._replace(cost=max(one.cost, other.cost))
 
 
-def _place(charge: Charge) -> tuple[bool, bool, bool]:
-    """A store wants what is pending first, then the rates, their penalty, and the slots."""
+def _store_order(charge: Charge) -> tuple[bool, bool, bool]:
+    """The order that a store needs: what is pending, the rates, their penalty, and the slots."""
     limit = charge.limit
     return limit.slots, limit.algorithm is Algorithm.PENALTY, not limit.pending
 

@@ -88,7 +88,7 @@ class Planned(Record):
 
 
 def uncounted(planned: Planned, result: Result) -> tuple[Charge, ...]:
-    """The quotas that `on_store_error` let pass with no store. They still go on the bill."""
+    """The quota charges that passed unjudged because the store was down. They are still billed."""
     counted = {charge.key for charge in result.charges}
     return tuple(c for c in planned.charges if c.limit.is_quota and c.key not in counted)
 

@@ -117,5 +117,5 @@ def _incomplete(result: Result) -> bool:
 
 
 def _spared(earlier: Outcome) -> Outcome:
-    """An operator is never refused on the pages that undo a policy or an override."""
+    """The outcome for an operator on a page that undoes a policy: as if none applied here."""
     return earlier._replace(refusal=None, violations=(), planned=NOTHING_PLANNED, result=NOT_ASKED)

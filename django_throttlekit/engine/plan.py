@@ -20,8 +20,7 @@ from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Plan
 from django_throttlekit.overrides import applying
 from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex, Rule
 from django_throttlekit.policies import subjects, tenants
-from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.compiled import Bound
+from django_throttlekit.policies.binding import Binding, Bound
 from django_throttlekit.policies.hooks import Hook, HookFailed, NeedsUser
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.options import tier_name, whole
@@ -40,13 +39,13 @@ def plan(
     bindings: Sequence[Binding],
     earlier: Outcome = NO_OUTCOME,
 ) -> Planned:
-    """`earlier` is what the same request has met at other entry points."""
+    """Work out what to charge a caller. `earlier` is what its request has met so far."""
     planned = Planned([], [])
     if caller.client.exempt:
         return planned
     compiled, index = snapshot.compiled(tuple(bindings)), snapshot.overrides
     tenant = tenants.current(config.cache)
-    enforced = False  # whether a policy's own overrides have had their say on the address
+    enforced = False  # whether an enforced policy has looked for an override on the address
     for bound in compiled.bound:
         if bound.methods and caller.method not in bound.methods:
             continue
@@ -81,6 +80,7 @@ def may_block(
 
 
 def charge(applied: Applied, limit: Limit, group: int = 0) -> Charge:
+    """The charge that an applied policy makes on one of its limits."""
     subject, cost, soft = applied.subject, 1 if limit.slots else applied.cost, applied.soft
     if limit.is_quota:
         ends = period_ends(limit.window, settings.TIME_ZONE, clock.now(), applied.renews)
@@ -188,6 +188,7 @@ def _cost(caller: Caller, policy: Policy, hook: Hook) -> int:
 
 
 def _known_already(one: Applied) -> tuple[Violation, ...]:
+    """The violations that need no store: a block, or a callable that failed."""
     if one.rule and one.rule.action == BLOCK:
         return (applying.blocked(one.rule, one.subject, one),)
     if one.failed and not one.soft:

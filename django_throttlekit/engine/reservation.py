@@ -19,7 +19,7 @@ from django_throttlekit.runtime import Runtime
 Costs = Mapping[str, int]  # true costs, by their charges' keys
 
 
-class _Step(NamedTuple):
+class _Adjustment(NamedTuple):
     """What one adjustment has to do."""
 
     for_store: list[Charge]
@@ -56,7 +56,7 @@ def read_cost(cost: object) -> int:
 
 
 class Reservation:
-    """What one decision has charged. Used in `with` or `async with`, it is closed at the end."""
+    """What one decision has charged. A `with` or `async with` block closes it at its end."""
 
     def __init__(self, runtime: Runtime, outcome: Outcome, *, in_request: bool = False) -> None:
         self.decision = outcome.decision
@@ -111,8 +111,8 @@ class Reservation:
 
     @property
     def charges(self) -> list[Charge]:
-        """Those on rates that have not been given a true cost."""
-        return [made.charge._replace(receipt=made.receipt) for made in self._open]
+        """The charges on rates that have not been given a true cost."""
+        return [record.charge._replace(receipt=record.receipt) for record in self._open]
 
     @property
     def holds_slots(self) -> bool:
@@ -125,28 +125,28 @@ class Reservation:
         """
         self._carry_out(self._take(costs, judged, close))
 
-    def _carry_out(self, step: _Step) -> None:
+    def _carry_out(self, adjustment: _Adjustment) -> None:
         try:
-            if step.for_store and self._source:
-                self._runtime.stores.settle(self._source, step.for_store)
+            if adjustment.for_store and self._source:
+                self._runtime.stores.settle(self._source, adjustment.for_store)
         finally:
-            if self._bill(step):
+            if self._bill(adjustment):
                 self._runtime.writer.write_now(self._in_request)
 
     async def aadjust(self, costs: Costs, *, judged: bool = True, close: bool = False) -> None:
-        step = self._take(costs, judged, close)
-        if any(cost < 0 for _, cost in step.for_ledger):  # taking back blocks
-            await shielded(sync_to_async(self._carry_out)(step))
+        adjustment = self._take(costs, judged, close)
+        if any(cost < 0 for _, cost in adjustment.for_ledger):  # taking back blocks
+            await shielded(sync_to_async(self._carry_out)(adjustment))
             return
 
         async def carry_out() -> None:
-            if step.for_store and self._source:
-                await self._runtime.stores.asettle(self._source, step.for_store)
-            if self._bill(step):
+            if adjustment.for_store and self._source:
+                await self._runtime.stores.asettle(self._source, adjustment.for_store)
+            if self._bill(adjustment):
                 await sync_to_async(self._runtime.writer.write_now)(self._in_request)
 
         # Shielded, because a client that hangs up now would cancel it.
-        await (shielded(carry_out()) if step.for_store else carry_out())
+        await (shielded(carry_out()) if adjustment.for_store else carry_out())
 
     def renew(self) -> None:
         """Take the leases again before they lapse, and then give back the old ones."""
@@ -159,7 +159,7 @@ class Reservation:
             stores.settle(self._source, old if unchanged else new)
 
     def __del__(self) -> None:
-        """What nobody closed stands, and so belongs on the bill. Its slots lapse."""
+        """Bill a reservation that nobody closed, since its charges stand. Its slots lapse."""
         if self._open and not self._closed:
             self._bill(self._take({}, judged=True, close=True))
 
@@ -171,43 +171,46 @@ class Reservation:
             raise ValueError("This reservation is settled already. A cost is settled once.")
         return {charge.key: cost for charge in self.charges}
 
-    def _take(self, costs: Costs, judged: bool, close: bool) -> _Step:
-        step = _Step([], [])
+    def _take(self, costs: Costs, judged: bool, close: bool) -> _Adjustment:
+        adjustment = _Adjustment([], [])
         with self._lock:
             if costs:
-                self._take_costs(costs, step)
+                self._take_costs(costs, adjustment)
             if close and not self._closed:
                 self._closed = True
-                for made in self._open:
-                    if made.charge.limit.is_quota:
-                        step.for_ledger.append((made, made.charge.cost))
+                for record in self._open:
+                    if record.charge.limit.is_quota:
+                        adjustment.for_ledger.append((record, record.charge.cost))
             if self._leases:
-                self._end_leases(judged, close, step)
-        return step
+                self._end_leases(judged, close, adjustment)
+        return adjustment
 
-    def _end_leases(self, judged: bool, close: bool, step: _Step) -> None:
+    def _end_leases(self, judged: bool, close: bool, adjustment: _Adjustment) -> None:
         if ended := [x for x in self._leases if close or (judged and x.limit.pending)]:
-            step.for_store.extend(ended)
+            adjustment.for_store.extend(ended)
             self._leases = [lease for lease in self._leases if lease not in ended]
 
-    def _take_costs(self, costs: Costs, step: _Step) -> None:
-        for made in self._open:
-            charge, receipt = made.charge, made.receipt
+    def _take_costs(self, costs: Costs, adjustment: _Adjustment) -> None:
+        for record in self._open:
+            charge, receipt = record.charge, record.receipt
             if (final := costs.get(charge.key)) is None:
                 continue
             # Closing has billed the reserved cost, so a later settlement bills the difference.
             billed = final - charge.cost if self._closed else final
             if charge.limit.is_quota:
-                step.for_ledger.append((made, billed))
+                adjustment.for_ledger.append((record, billed))
             if receipt and final != charge.cost and not (charge.limit.is_quota and billed < 0):
-                step.for_store.append(charge._replace(receipt=receipt, final=final))
-        self._open = [made for made in self._open if made.charge.key not in costs]
+                adjustment.for_store.append(charge._replace(receipt=receipt, final=final))
+        self._open = [record for record in self._open if record.charge.key not in costs]
 
-    def _bill(self, step: _Step) -> bool:
-        """After the store, which the ledger may raise. True if it must be written at once."""
-        for made, cost in step.for_ledger:
+    def _bill(self, adjustment: _Adjustment) -> bool:
+        """Put final costs on the bill. True if the ledger must be written at once.
+
+        Call this after the store has been settled, since the ledger raises the store to its rows.
+        """
+        for record, cost in adjustment.for_ledger:
             if cost < 0:
-                self._runtime.ledger.take_back(made, -cost)
+                self._runtime.ledger.take_back(record, -cost)
             else:
-                self._runtime.ledger.add(made, cost)
-        return bool(step.for_ledger) and self._runtime.writer.urgent
+                self._runtime.ledger.add(record, cost)
+        return bool(adjustment.for_ledger) and self._runtime.writer.urgent

@@ -39,6 +39,8 @@ class Reserving(Coroutine[Any, Any, Reservation]):
 
 
 class Backoff:
+    """Paces the tries of one caller that waits for a limit, up to a timeout."""
+
     def __init__(self, timeout: float) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
             raise ValueError(f"timeout = {timeout!r}: Give seconds, 0 or more.")
@@ -58,7 +60,7 @@ class Backoff:
 
 
 def _known_wait(refusal: Violation) -> float:
-    """0 if it hangs on a slot, a pending charge or a store, any of which can change at once."""
+    """The seconds until a refusal surely ends. 0 if a slot, refund or store may end it sooner."""
     wait = refusal.decision.retry_after
     if wait is None:
         return math.inf

@@ -1,4 +1,4 @@
-"""Which override applies to a caller, and what it makes of a policy. It is a part of `plan`."""
+"""Applies overrides to a caller, for `engine.plan`: finds the rule, and what it changes."""
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.decision import Decision
@@ -10,7 +10,7 @@ from django_throttlekit.logins import policies as login_policies
 from django_throttlekit.overrides import precedence
 from django_throttlekit.overrides.index import BLOCK, OverrideIndex, Rule
 from django_throttlekit.policies import subjects
-from django_throttlekit.policies.compiled import Bound
+from django_throttlekit.policies.binding import Bound
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.policy import Policy
@@ -21,6 +21,7 @@ _BY_USER = Key("user")
 def rule_for(
     index: OverrideIndex, caller: Caller, tenant: str, bound: Bound, who: Identity
 ) -> Rule | None:
+    """The override that applies to a caller under one policy, if any."""
     policy = bound.policy
     aliases = () if policy.by_address else _aliases(policy, who)
     user = caller.loaded_user() if index.names_users else None
@@ -78,9 +79,9 @@ def rerated(policy: Policy, rule: Rule, limits: Limits) -> Limits:
 
 
 def subject_under(rule: Rule, policy: Policy, who: Identity, limits: Limits) -> str:
-    """A user with a rate of their own is counted apart from strangers, as at an address.
+    """The subject to count under an override's rate. A user with a rate is counted by themselves.
 
-    On a shared counter, their hits would lock those out, or refill a bucket for them at that rate.
+    On an address's counter, their hits would lock strangers out, or refill a bucket at their rate.
     Quotas and slots bound what everybody uses together, so a policy that has them stays whole.
     """
     user, pooled = rule.subject.partition("+")[0], any(x.is_quota or x.slots for x in limits)
@@ -98,7 +99,7 @@ def was_met(one: Applied, earlier: Outcome) -> bool:
 def block_before_user(
     index: OverrideIndex | None, caller: Caller, tenant: str, bound: Bound
 ) -> tuple[Violation, ...]:
-    """A blocked address must not get as far as having its credentials checked."""
+    """The block on a caller's address, found before the view checks any credentials."""
     subject = subjects.in_tenant(caller.client.subject, tenant)
     rules = precedence.covering(index, subject, caller.client) if index else []
     rule = precedence.choose(rules, bound.policy, clock.now())
@@ -111,14 +112,16 @@ def block_before_user(
 def block_everywhere(
     index: OverrideIndex, caller: Caller, tenant: str, enforced: bool, earlier: Outcome
 ) -> tuple[Violation, ...]:
-    """A block for all policies holds also where none applies, or none counts by user."""
+    """The block for all policies, which holds also where none applies or none counts by user.
+
+    `enforced` says that an enforced policy has applied, and so has looked at the address already.
+    """
     enforced = enforced or any(not one.policy.dry_run for one in earlier.applied)
     user = caller.session_user() if index.blocks_users else None
     if not user and (enforced or not index.blocks_everywhere):
         return ()
     subject = subjects.in_tenant(user or caller.client.subject, tenant)
     rule = precedence.choose(precedence.covering(index, subject, caller.client), None, clock.now())
-    # Under an enforced policy, that policy's own overrides have had their say on the address.
     if rule and rule.action == BLOCK and (not enforced or rule.subject.startswith("user:")):
         return (blocked(rule, subject, None),)
     return ()

@@ -1,4 +1,4 @@
-"""Which of the overrides that cover a client is the one that applies."""
+"""The order of precedence among the overrides that cover a client."""
 
 from collections.abc import Iterator, Sequence
 

@@ -8,8 +8,7 @@ from typing import NamedTuple, Self
 from django_throttlekit.errors import ConfigError, log_seldom
 from django_throttlekit.errors import gettext as _
 from django_throttlekit.overrides.index import OverrideIndex
-from django_throttlekit.policies.binding import Binding, Changes
-from django_throttlekit.policies.compiled import Compiled
+from django_throttlekit.policies.binding import Binding, Changes, Compiled
 from django_throttlekit.policies.options import hooks_in, read_options
 from django_throttlekit.policies.policy import Policy, in_code
 from django_throttlekit.policies.routing import Router

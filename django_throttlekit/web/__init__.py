@@ -1,1 +1,1 @@
-"""What the entry points for HTTP share: callers, a request's state, headers and responses."""
+"""Code that the entry points for HTTP share: callers, a request's state, headers and responses."""

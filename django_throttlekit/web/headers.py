@@ -1,4 +1,4 @@
-"""The rate limit headers, and keeping one client's numbers from another."""
+"""Builds the rate limit headers, and keeps them out of responses that a shared cache stores."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -99,12 +99,12 @@ async def arefuse(state: RequestState, refusal: Violation) -> HttpResponseBase:
 
 
 def is_for_denied_view(refusal: Violation, config: Config) -> bool:
-    """Inside a framework's view, DENIED_VIEW answers for a decorator, and not for a throttle."""
+    """Whether DENIED_VIEW answers inside DRF or ninja: for a decorator, but not a throttle."""
     return bool(config.denied_view and refusal.applied and refusal.applied.binding.by_decorator)
 
 
 def is_left_to_middleware(state: RequestState, response: object) -> bool:
-    """Only the middleware sees what answer is made of a view's exception, so it closes then."""
+    """Whether the middleware must close this request: only it sees an exception's response."""
     return (
         response is None
         and state.raised is not None
@@ -144,7 +144,7 @@ def add_headers(state: RequestState, response: HttpResponseBase) -> None:
 
 
 def _add_headers_once_judged(state: RequestState, response: HttpResponseBase) -> None:
-    """Which limit the headers report depends on the refunds, and those may await rendering."""
+    """Add the headers now, and again after rendering if the refunds are decided only then."""
     add_headers(state, response)
     if not state.judged and state.reservations and isinstance(response, SimpleTemplateResponse):
         response.add_post_render_callback(partial(add_headers, state))
@@ -157,7 +157,7 @@ def _passed_on(state: RequestState, refusal: HttpResponseBase) -> HttpResponseBa
 
 
 def _if_response(result: object) -> HttpResponseBase | None:
-    """A decorated helper, or a view with a bug, may return anything."""
+    """The result if it is a response. A decorated helper, or a buggy view, may give anything."""
     return result if isinstance(result, HttpResponseBase) else None
 
 
@@ -172,7 +172,7 @@ def _admit(state: RequestState, outcome: Outcome, handover: Handover | None) -> 
 
 
 def _is_ours_to_answer(error: Exception, opened: bool) -> bool:
-    """The middleware answers a view's RateLimited if it is there: transactions are over by then."""
+    """Whether to answer a view's RateLimited here. The middleware does if it is installed."""
     return isinstance(error, RateLimited) and opened and current_request.current.get() is None
 
 

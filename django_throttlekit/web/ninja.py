@@ -65,7 +65,7 @@ async def _aview(
 
 
 def _checks(check: Callable[..., Answer], operation: Operation, request: HttpRequest) -> Answer:
-    """Ours come after ninja's own throttles, so a request that those refuse spends nothing."""
+    """Run ninja's checks, and then our policies. A request that ninja refuses spends nothing."""
     with _checking(request) as state:
         answer = check(operation, request)
     if not state or (bindings := _due(state, operation, answer)) is None:

@@ -39,7 +39,7 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 def settle(state: RequestState, response: HttpResponseBase | None) -> None:
-    """With no response, the view raised or was cancelled."""
+    """Settle a request's reservations. `response` is None if the view raised or was cancelled."""
     if isinstance(response, SimpleTemplateResponse) and _waits_for_rendering(state, response):
         response.add_post_render_callback(partial(settle, state))
         at_request_end(state)
@@ -76,7 +76,7 @@ def awaits_response(state: RequestState) -> bool:
 def true_costs(
     request: HttpRequest, policy: str, cost: int
 ) -> list[tuple[Reservation, dict[str, int]]] | None:
-    """What brings a request's charges under a policy to `cost`. None if it has met no such one."""
+    """The adjustments that bring a policy's charges to `cost`. None if it was not applied."""
     state = state_of(request)
     if state is None or all(one.policy.name != policy for one in state.outcome.applied):
         return None
@@ -159,7 +159,7 @@ def _refunds(state: RequestState, response: HttpResponseBase | None) -> dict[str
 
 
 def _status(error: Exception | None) -> int:
-    """A request that was cancelled is taken for a success, since it might have been one."""
+    """The status that Django makes of an error. A cancelled request might have been a 200."""
     if error is None:
         return 200
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
@@ -224,7 +224,7 @@ def _on_request_finished(sender: type | None, **kwargs: object) -> None:
 
 @receiver(got_request_exception)
 def _on_crash(request: HttpRequest | None = None, **kwargs: object) -> None:
-    """A response that fails to render runs no callbacks."""
+    """Settle a request whose response failed to render, and so ran no callbacks."""
     state = state_of(request) if request else None
     if state and state.closed and not state.judged:
         settle(state, HttpResponse(status=500))

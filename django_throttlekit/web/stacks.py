@@ -23,7 +23,7 @@ _claimed_at: dict[object, sharing.Claim] = {}
 
 
 class Stack(NamedTuple):
-    """Decorators that stand directly on one another. They make one store call."""
+    """Our decorators that stand directly on one another, and so share one store call."""
 
     wrapper: Callable[[], object]  # a weak reference; `wraps` copies this to outer decorators too
     view: Callable[..., object]  # what the innermost of them wraps
@@ -53,7 +53,7 @@ class Binder:
     _on_methods: dict[object, tuple[Binding, ...]] = field(default_factory=dict, init=False)
 
     def bind(self, path: str, place: object = None) -> tuple[Binding, sharing.Claim | None]:
-        """`place` is given where each request decorates anew, and must get the same name."""
+        """The binding for a view. With `place`, decorating there again gives the same name."""
         binding = partial(Binding, block=self.block, by_decorator=True)
         where = f"@ratelimit on {path}"
         if isinstance(self.policy, str):

@@ -1,4 +1,4 @@
-"""What one request has met so far. Its entry points share this, and the outermost closes it."""
+"""A request's state: the decisions so far. Entry points share it; the outermost closes it."""
 
 from contextvars import ContextVar
 from typing import Literal
@@ -25,9 +25,9 @@ class RequestState:
     refusal: Violation | None = None
     refusal_response: HttpResponseBase | None = None  # what a refusal was answered with
     reservations: tuple[Reservation, ...] = ()
-    unreserved: tuple[Outcome, ...] = ()  # those whose charges stand with no more said
-    # An empty tuple still asks for a look at the user, whom a block may cover.
-    deferred: tuple[Binding, ...] | None = None  # what waits for the view to authenticate
+    unreserved: tuple[Outcome, ...] = ()  # the outcomes whose charges needed no reservation
+    # The bindings that wait for the view to authenticate. With (), only blocks on the user do.
+    deferred: tuple[Binding, ...] | None = None
     stage: Literal["", "checks", "operation"] = ""  # under ninja: what it is running
     applied_early: tuple[Binding, ...] = ()  # what a decorator will find applied already
     settled: Costs = {}  # the true costs that are known by now

@@ -1,4 +1,4 @@
-"""What the URLconf holds, and what it makes of a request."""
+"""Reads the URLconf: its routes, a path's view and pattern, and the redirects it causes."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -133,7 +133,7 @@ def _in_no_language(path: str, urlconf: str) -> tuple[str, ...]:
 
 
 def _forms(path: str, urlconf: str, resolver: URLResolver) -> tuple[str, ...]:
-    """`resolver` is here to tie what is cached to one load of the URLconf."""
+    """A translated path's other spellings. `resolver` ties the cache to one load of the URLs."""
     if not _has_prefix(path, urlconf):
         return ()
     default = _in_default_language(path)
@@ -144,7 +144,7 @@ _recent_forms = lru_cache(MAX_CACHED)(_forms)
 
 
 def _has_prefix(path: str, urlconf: str) -> bool:
-    """A first part such as "hr" or "id" is no language if the path is served in every language."""
+    """Whether a path starts with a language. "/hr/" does not if every language serves it."""
     with override(get_language_from_path(path)):
         own = resolve(path, urlconf)
     with override("zz"):  # a code that is set aside, and so is nobody's prefix
