@@ -166,8 +166,7 @@ def _limits(rule: Rule, under: list[Policy]) -> Iterator[str]:
     for label in instances.unknown_models(rule.subject):
         yield _("No model is called %s, so this covers nobody. Check the spelling.") % label
     if rule.subject.startswith(("key:", "field:")):
-        plain = ("ip", "user", "global", "route")
-        under = [policy for policy in under if any(key.kind not in plain for key in policy.keys)]
+        under = [policy for policy in under if any(key.spec.counts_by_value for key in policy.keys)]
         if not under:
             yield _(
                 "No such policy counts by a key's value, so it applies only where code gives one."

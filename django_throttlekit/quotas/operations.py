@@ -175,7 +175,7 @@ def _check_is_counted(policy: Policy, subject: str, value: object) -> None:
     routed = policy.paths or policy.views
     if kinds == {"user"} and isinstance(value, str) and targets.users(value):
         reason = _("The policy %r counts by user. Name the user as one, and not as a key's value.")
-    elif is_user and kinds <= {"header", "get", "post", "url"}:
+    elif is_user and all(key.spec.counts_by_value and not key.hook for key in policy.keys):
         reason = _("The policy %r counts by a key's value, and not by user. Name that value.")
     elif is_user and routed and kinds != {"user"} and "callable" not in kinds:
         reason = _("The policy %r counts by something other than the user alone. Name that.")

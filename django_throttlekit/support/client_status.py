@@ -30,7 +30,6 @@ from django_throttlekit.support.names import names
 from django_throttlekit.web import urls
 
 _DENIALS, _ADDRESSES, _LOCKOUTS = 100, 5, 10  # the most recent of each that are looked at
-_KINDS = {"user": "user:", "post": "field:", "header": "key:", "get": "key:", "url": "key:"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,10 +167,11 @@ def _questions(
 
 def _parts(runtime: Runtime, key: Key, client: Client, addresses: list[str]) -> list[str]:
     """The subjects that one part of a key can give for the client."""
-    if key.kind == "global":
+    prefix = key.spec.subject_prefix
+    if prefix == subjects.GLOBAL:
         return [subjects.GLOBAL]
-    if key.kind != "ip":
-        return [name for name in client.subjects if name.startswith(_KINDS.get(key.kind, ""))]
+    if prefix != "ip:":
+        return [name for name in client.subjects if name.startswith(prefix)]
     if not key.prefixes:
         return addresses
     networks = filter(None, map(network_in, addresses))
@@ -184,8 +184,8 @@ def _tells_something(client: Client, meter: Meter) -> bool:
     """A limit that they have not used is shown only if it is plainly one of theirs."""
     if not client.owns(meter.subject):
         return meter.over
-    kinds = [_KINDS.get(key.kind, f"{key.kind}:") for key in meter.policy.keys]
-    is_for_them = len(kinds) == 1 and client.subject.startswith(kinds[0])
+    key, *others = meter.policy.keys
+    is_for_them = not (others or key.hook) and client.subject.startswith(key.spec.subject_prefix)
     plain = is_for_them and meter.subject == client.subject and bool(meter.limit)
     return plain or meter.used > 0 or meter.over
 

@@ -210,7 +210,7 @@ def _notes(caller: DescribedCaller, asked: str, outcome: Outcome) -> Iterator[st
     keys = {key for one in outcome.applied for key in one.policy.keys}
     if caller.request_has_token:
         yield _("The token is that of %s.") % request.user
-    elif caller.given and not any(k.kind in ("header", "get", "post", "callable") for k in keys):
+    elif caller.given and not any(key.spec.takes_typed_value for key in keys):
         yield _("The value is no token of this view, and no policy here counts by such a value.")
     for one in outcome.applied:
         if one.missing and one.policy.keys != (Key("user"),):

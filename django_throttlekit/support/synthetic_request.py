@@ -27,8 +27,10 @@ class DescribedCaller(RequestCaller):
     account = ""  # the user's name, as it would be typed at a login
 
     def value(self, key: Key) -> object:
-        typed = {"header": self.given, "get": self.given, "post": self.given or self.account}
-        return super().value(key) or typed.get(key.kind) or None
+        if (value := super().value(key)) or not key.spec.takes_typed_value:
+            return value or None
+        is_typed_name = key.spec.subject_prefix == "field:"
+        return self.given or (is_typed_name and self.account) or None
 
     def ask(self, hook: Hook, policy: Policy, read: Callable[[object], T]) -> T:
         if self.given and not self.request_has_token and any(k.hook is hook for k in policy.keys):
