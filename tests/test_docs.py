@@ -9,7 +9,7 @@ from rest_framework.authtoken.models import Token
 
 from django_throttlekit import conf
 from django_throttlekit.models import Denial, StoredPolicy
-from django_throttlekit.policies.options import READERS
+from django_throttlekit.policies.options import OPTIONS
 from tests.support import statuses
 from tests.support.samples import load, run, samples
 from tests.support.site import ROOT
@@ -66,7 +66,7 @@ def test_the_reference_is_complete():
     source = "".join(path.read_text() for path in ROOT.glob("django_throttlekit/**/*.py"))
     for page, names in (
         ("settings", conf._READERS),
-        ("policies", READERS),
+        ("policies", OPTIONS),
         ("checks", re.findall(r'"([EW]0\d\d)"', source)),
     ):
         text = (ROOT / f"docs/{page}.md").read_text()

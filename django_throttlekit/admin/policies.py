@@ -15,6 +15,7 @@ from django_throttlekit.models import Override, StoredPolicy
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.editing import listing, policy_edits
 from django_throttlekit.policies.editing.policy_changes import changes, counts_afresh
+from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
 from django_throttlekit.runtime.edit_lock import turn
 
@@ -34,7 +35,7 @@ def _shown(entry: listing.Listed) -> dict[str, Any]:
 
 
 def _reverting(name: str) -> str:
-    """What deleting the row of a declared policy is called. Blank for any other."""
+    """The label of the button that reverts a declared policy. Blank if nothing declares it."""
     sources = {listing.source_of(base) for base in listing.bases(name)}
     if sources == {"code"}:
         return gettext("Revert to code")
@@ -53,6 +54,18 @@ def _of_deleting(row: Row) -> list[str]:
     return found
 
 
+def _fieldsets() -> list[Any]:
+    """The form's sections. An option that is not placed in one of them comes under "More"."""
+    sections: list[tuple[object, list[str]]] = [
+        (None, ["name", "enabled", "rate", "tiers", "key", "dry_run"]),
+        (_("Where it applies"), ["paths", "views", "exclude", "method"]),
+        (_("How it counts"), ["algorithm", "burst", "buckets", "cost", "count_if"]),
+    ]
+    placed = {name for _title, names in sections for name in names}
+    sections.append((_("More"), [name for name in STORED if name not in placed]))
+    return [(title, {"fields": names}) for title, names in sections]
+
+
 @admin.register(StoredPolicy)
 class StoredPolicyAdmin(EditPage):
     form = PolicyForm
@@ -60,12 +73,7 @@ class StoredPolicyAdmin(EditPage):
     change_list_template = "throttlekit/admin/policies.html"
     change_form_template = "throttlekit/admin/policy_form.html"
     delete_confirmation_template = "throttlekit/admin/policy_delete.html"
-    fieldsets = [
-        (None, {"fields": ["name", "enabled", "rate", "tiers", "key", "dry_run"]}),
-        (_("Where it applies"), {"fields": ["paths", "views", "exclude", "method"]}),
-        (_("How it counts"), {"fields": ["algorithm", "burst", "buckets", "cost", "count_if"]}),
-        (_("More"), {"fields": ["penalty", "notify_at", "concurrency", "on_store_error"]}),
-    ]
+    fieldsets = _fieldsets()
 
     class Media:
         js = ["throttlekit/policy_form.js"]
@@ -83,7 +91,7 @@ class StoredPolicyAdmin(EditPage):
     def add_view(
         self, request: HttpRequest, form_url: str = "", extra_context: Any = None
     ) -> HttpResponse:
-        """The policy that a form is about may have got its row since: by Back, or from another."""
+        """Open the change page instead if the policy has been stored since the link was made."""
         if request.method != "POST":
             if stored := self._stored(request, request.GET.get("name", "")):
                 name = f"{self.admin_site.name}:{self.opts.app_label}_storedpolicy_change"

@@ -1,4 +1,4 @@
-"""The form of a policy. It holds the present values, and knows what it showed."""
+"""The admin's form for a policy, with a text field for each option that can be stored."""
 
 import hashlib
 import secrets
@@ -7,62 +7,29 @@ from typing import Any
 
 from django import forms
 from django.utils.html import format_html
-from django.utils.text import format_lazy
 from django.utils.translation import gettext
-from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.admin.editing import EditForm
 from django_throttlekit.policies.editing import lint, listing, policy_edits
-from django_throttlekit.policies.editing.policy_changes import LABELS, difference
+from django_throttlekit.policies.editing.policy_changes import difference
 from django_throttlekit.policies.editing.policy_fields import Field, fields
-from django_throttlekit.policies.editing.policy_text import EDITABLE, ONE_A_LINE, tidy
-from django_throttlekit.policies.keys import FORMS
-from django_throttlekit.policies.options import ALGORITHM_NAMES, STORE_ERROR_MODES
+from django_throttlekit.policies.editing.policy_text import tidy
+from django_throttlekit.policies.options import STORED, Option
 from django_throttlekit.policies.snapshot import Row
 
-_HELP = {
-    "rate": _("Such as 100/min, 5/15min, or 60/min, 10000/month; or unlimited."),
-    "key": format_lazy(
-        _("Who is counted: {others} or {last}, with commas between several. Blank for ip."),
-        others=", ".join(FORMS[:-1]),
-        last=FORMS[-1],
-    ),
-    "method": _("Such as POST, or GET, POST. Blank for every method."),
-    "paths": _("One on each line, such as /api/*."),
-    "views": _("URL names, one on each line, such as login or api:*."),
-    "exclude": _("Paths or URL names to leave out, one on each line."),
-    "tiers": _("One on each line, such as pro: 600/min, or staff: unlimited."),
-    "dry_run": _("Count and audit, but deny nothing."),
-    "burst": _("For token_bucket: the most that can be spent at once."),
-    "buckets": _("For sliding_counter: the slices in a window."),
-    "cost": _("How much each request counts. Blank for 1."),
-    "count_if": _("Count only these outcomes: statuses such as 401 or 4xx, or login_failed."),
-    "penalty": _(
-        "How long a subject stays denied once over the limit, such as 30min. "
-        "With several, such as 1min, 15min, 1day, each repeat takes the next."
-    ),
-    "notify_at": _("The shares of a quota at which a signal is sent, such as 80%, 100%."),
-    "concurrency": _("The most requests in progress at once."),
-}
-_CHOICES: dict[str, list[tuple[str, Any]]] = {
-    "dry_run": [("false", _("No")), ("true", _("Yes"))],
-    "algorithm": [(name, name) for name in ALGORITHM_NAMES],
-    "on_store_error": [("", _("As ON_STORE_ERROR says")), *((m, m) for m in STORE_ERROR_MODES)],
-}
 
-
-def _field(option: str) -> forms.Field:
-    given: dict[str, Any] = {"label": LABELS[option], "required": False}
-    if option in _CHOICES:
-        return forms.ChoiceField(choices=_CHOICES[option], **given)
-    if option in ONE_A_LINE:
+def _field(option: Option) -> forms.Field:
+    given: dict[str, Any] = {"label": option.label, "required": False}
+    if option.choices:
+        return forms.ChoiceField(choices=option.choices, **given)
+    if option.one_a_line:
         area = forms.Textarea({"rows": 2, "class": "vLargeTextField", "spellcheck": "false"})
         return forms.CharField(widget=area, max_length=100_000, **given)
     return forms.CharField(widget=forms.TextInput({"class": "vTextField"}), max_length=500, **given)
 
 
 def stamp(data: Mapping[str, Any], row: Row) -> str:
-    """Tells whether a row is as this very form saved it. A bare post is known by its content."""
+    """A digest of a posted form and the row it saves. A post with no ID is known by its content."""
     form = data.get("form_id") or sorted((k, data[k]) for k in data if k != "csrfmiddlewaretoken")
     saved = [row.name, row.enabled, *(field.text for field in fields(row).values())]
     return hashlib.blake2b(ascii((form, saved)).encode(), digest_size=16).hexdigest()
@@ -73,7 +40,7 @@ class _PolicyForm(EditForm):
 
     may_add = False  # whether the operator has the permission
     before: Row
-    after: Row  # once it is valid
+    after: Row  # set once the form is valid
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -97,15 +64,15 @@ class _PolicyForm(EditForm):
 
     def _describe(self, option: str, field: Field) -> None:
         """Mark a field with its source, and lock it if only code can change it."""
-        own, remark = self.fields[option], ""
+        own, spec, remark = self.fields[option], STORED[option], ""
         declared = " | ".join("; ".join(text.splitlines()) or "-" for text in field.declared)
         if field.source == "admin" and field.declared:
             remark = gettext("Without this change: %s.") % declared
         elif len(field.declared) > 1:
             remark = gettext("Its declarations differ: %s. Blank keeps each as it is.") % declared
         if len(field.declared) > 1 and isinstance(own, forms.ChoiceField):
-            own.choices = [("", gettext("As declared")), *(c for c in _CHOICES[option] if c[0])]
-        if option in ONE_A_LINE:
+            own.choices = [("", gettext("As declared")), *(c for c in spec.choices if c[0])]
+        if spec.one_a_line:
             own.widget.attrs["rows"] = min(field.text.count("\n") + 2, 12)
         # A row that already replaces a function stays open, so that the value can be taken out.
         own.disabled = bool(field.locked) and field.source != "admin"
@@ -113,7 +80,7 @@ class _PolicyForm(EditForm):
         own.help_text = format_html(
             "{}{} {}",
             format_html(mark, field.source, listing.SOURCES.get(field.source)),
-            field.locked or _HELP.get(option, ""),
+            field.locked or spec.help,
             remark,
         )
 
@@ -124,12 +91,12 @@ class _PolicyForm(EditForm):
         return value if name == "enabled" else tidy(value or "")
 
     def clean(self) -> Any:
-        super().clean()  # this has the name checked for being unique
+        super().clean()  # makes Django check that the name is unique
         data = self.cleaned_data
         if self._conflict:
             shown, present = self._shown, self._present
             self._hold_back(s for n in self._conflict for s in difference(n, shown[n], present[n]))
-        typed = {option: tidy(data[option]) for option in EDITABLE if option in data}
+        typed = {option: tidy(data[option]) for option in STORED if option in data}
         edits = {option: text for option, text in typed.items() if text != self._present[option]}
         if "name" in data and (reason := self._wrong_name(data["name"], edits)):
             self.add_error("name", reason)
@@ -160,7 +127,7 @@ class _PolicyForm(EditForm):
             return reason % name
         for option, field in fields(Row(name, True, {})).items():
             dropped = set(field.text.splitlines()) - set(edits.get(option, field.text).splitlines())
-            unseen = not old and dropped and option in ONE_A_LINE
+            unseen = not old and dropped and STORED[option].one_a_line
             if unseen or (field.locked and option in self.before.options):
                 reason = gettext(
                     "There is a policy named %(name)s, and this would replace its %(option)s. "
@@ -170,4 +137,4 @@ class _PolicyForm(EditForm):
         return ""
 
 
-PolicyForm = type("PolicyForm", (_PolicyForm,), {option: _field(option) for option in EDITABLE})
+PolicyForm = type("PolicyForm", (_PolicyForm,), {name: _field(STORED[name]) for name in STORED})

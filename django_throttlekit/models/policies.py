@@ -7,7 +7,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.models.fields import ExactCharField
 from django_throttlekit.models.managers import PrimaryManager
-from django_throttlekit.policies.options import READERS
+from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
 
 
@@ -35,7 +35,7 @@ class StoredPolicy(models.Model):
     notify_at = models.JSONField(_("notify at"), null=True, blank=True)
     # The declared options that this row takes away. Taking away the rate makes it unlimited.
     removed = models.JSONField(_("removed"), null=True, blank=True)
-    # A digest of the form that saved it last and of what that saved, so that form can save again.
+    # A digest of the last form that saved the row, so that resending that form is no conflict.
     stamp = models.CharField(max_length=32, blank=True, editable=False)
 
     objects: ClassVar[PrimaryManager["StoredPolicy"]] = PrimaryManager()
@@ -50,10 +50,10 @@ class StoredPolicy(models.Model):
     def row(self) -> Row:
         removed = self.removed if isinstance(self.removed, list) else []
         options: dict[str, object] = {}
-        for option in READERS:
+        for option in STORED:
             if (value := getattr(self, option, None)) not in (None, "", [], {}):
                 options[option] = value
-            elif option in removed and hasattr(self, option):
+            elif option in removed:
                 options[option] = None
         return Row(self.name.strip(), self.enabled, options)
 
@@ -61,7 +61,7 @@ class StoredPolicy(models.Model):
         """Take the values of a row, as `row()` would give them."""
         self.name, self.enabled = row.name, row.enabled
         for field in self._meta.fields:
-            if field.name in READERS:
+            if field.name in STORED:
                 value = row.options.get(field.name)
                 setattr(self, field.name, field.get_default() if value is None else value)
         self.removed = [option for option, value in row.options.items() if value is None] or None

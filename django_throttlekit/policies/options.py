@@ -1,44 +1,99 @@
-"""A reader for each policy option. Settings, decorators, `Policy` and the admin all use these.
-
-Each takes the value and where it stands, and raises a ValueError that says the fix.
-"""
+"""The options of a policy. `OPTIONS` has one entry for each, which says how to read and show it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from http import HTTPMethod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django_throttlekit.core.rates import MAX_QUOTA, Rate, parse_duration, parse_rates
+from django.utils.text import format_lazy
+from django.utils.translation import gettext_lazy
+
+from django_throttlekit.core.rates import (
+    MAX_QUOTA,
+    Rate,
+    parse_duration,
+    parse_rates,
+    short_duration,
+)
 from django_throttlekit.core.types import Algorithm
 from django_throttlekit.errors import ConfigError, shown, unknown
 from django_throttlekit.errors import gettext as _
 from django_throttlekit.policies.hooks import Hook, is_hook
-from django_throttlekit.policies.keys import Key, parse_key
+from django_throttlekit.policies.keys import FORMS, Key, parse_key
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
 
 ALL = (None,)
 UNSAFE = ("DELETE", "PATCH", "POST", "PUT")
 ALGORITHM_NAMES = {a.name.lower(): a for a in Algorithm if a < Algorithm.PENALTY}
 STORE_ERROR_MODES = ("local", "allow", "deny")
 MAX_BUCKETS, MAX_KEYS, MAX_ITEMS, MAX_STEPS, MAX_CONCURRENCY = 100, 4, 1000, 10, 10_000
-
 METHODS = [
     *map(str, HTTPMethod),
-    "QUERY",
-    "COPY",
-    "LOCK",
-    "MKCOL",
-    "MOVE",
-    "PROPFIND",
-    "PROPPATCH",
-    "REPORT",
-    "UNLOCK",
+    *("QUERY", "COPY", "LOCK", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "REPORT", "UNLOCK"),
 ]
+_UNLIMITED = ("unlimited", "none")
 
 
 class CountIf(NamedTuple):
     statuses: frozenset[int]
     login_failed: bool
     hook: Hook | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Option:
+    """Everything that depends on which option it is."""
+
+    read: Callable[[object, str], Any]
+    """Parses a value, given where it stands. Raises a ValueError that says the fix."""
+
+    default: object = None
+    """What leaving the option out amounts to, as it would be written in settings."""
+
+    is_limit: bool = False
+    """Whether a policy needs no rate if it has this option."""
+
+    needs_rate: bool = False
+    """Whether the option means nothing in a policy with no rate, tiers or plan."""
+
+    given_by_plan: bool = False
+    """Whether a `plan` takes this option's place."""
+
+    algorithm: str = ""
+    """The only algorithm that the option goes with, if there is one."""
+
+    on_decorator: bool = True
+    """Whether `@ratelimit` takes the option."""
+
+    stored: bool = True
+    """Whether a stored policy may have the option, in a `StoredPolicy` column of the same name."""
+
+    label: "StrOrPromise"
+    """The name of the option's field in the admin."""
+
+    help: "StrOrPromise" = ""
+    """The text below that field."""
+
+    choices: Sequence[tuple[str, "StrOrPromise"]] = ()
+    """The texts that the form offers, with their labels. With none, the field takes any text."""
+
+    one_a_line: bool = False
+    """Whether the form's field has a line for each item."""
+
+    unordered: bool = False
+    """Whether the same items mean the same in any order."""
+
+    to_text: Callable[[Any, Any], str] = lambda given, parsed: plainly(given)
+    """Writes a valid value as somebody would type it."""
+
+    from_text: Callable[[str, str], object] = lambda typed, before: typed
+    """Gives the value for what was typed in the form's field, and what the field held before."""
+
+    stored_parsed: bool = False
+    """Whether the column holds what `read` gives, such as a number, and not what was typed."""
 
 
 def items(value: object, separators: str = r"[,;\s]") -> list[Any]:
@@ -78,6 +133,27 @@ def choice(value: object, choices: Iterable[str]) -> str:
 
 def tier_name(value: object) -> str:
     return str(value).strip().casefold()
+
+
+def plainly(value: object) -> str:
+    """Any value, valid or not, on one line."""
+    if isinstance(value, Mapping):
+        return "; ".join(f"{name}: {plainly(rate)}" for name, rate in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(plainly, value))
+    if isinstance(value, set | frozenset):
+        return ", ".join(sorted(map(plainly, value)))
+    if callable(value):
+        return f"{getattr(value, '__name__', type(value).__name__)}()"
+    return "unlimited" if value is None else ", ".join(str(value).strip().splitlines())
+
+
+def _rate_to_text(given: object, rates: Sequence[Rate]) -> str:
+    return plainly(given) if isinstance(given, str | None) else ", ".join(map(str, rates))
+
+
+def _rate_from_text(typed: str, before: str = "") -> str | None:
+    return None if typed.lower() in _UNLIMITED else typed
 
 
 def _keys(value: object, where: str) -> tuple[Key, ...]:
@@ -138,6 +214,32 @@ def _views(value: object, where: str) -> tuple[str, ...]:
     return views
 
 
+def _patterns_from_text(typed: str, before: str) -> list[str]:
+    """A line that the field held before stays whole, since a path in settings may hold a space."""
+    kept = set(before.splitlines())
+    patterns: list[str] = []
+    for line in typed.splitlines():
+        patterns += [line] if line in kept else items(line)
+    return patterns
+
+
+def _pattern_option(
+    read: Callable[[object, str], object], label: "StrOrPromise", help: "StrOrPromise"
+) -> Option:
+    """One of the options that tell the middleware which URLs a policy applies to."""
+    return Option(
+        read=read,
+        default=(),
+        on_decorator=False,
+        label=label,
+        help=help,
+        one_a_line=True,
+        unordered=True,
+        to_text=lambda given, patterns: "\n".join(patterns),
+        from_text=_patterns_from_text,
+    )
+
+
 def _tiers(value: object, where: str) -> dict[str, tuple[Rate, ...]]:
     if not isinstance(value, Mapping) or len(value) > MAX_ITEMS:
         raise ValueError(_('Give each tier a rate or None, as in {"pro": "600/min"}.'))
@@ -146,6 +248,28 @@ def _tiers(value: object, where: str) -> dict[str, tuple[Rate, ...]]:
     }
     if len(tiers) < len(value):
         raise ValueError(_("Two tiers differ only in letter case or spaces. Keep one."))
+    return tiers
+
+
+def _tiers_to_text(given: Mapping[str, object], tiers: Mapping[str, Sequence[Rate]]) -> str:
+    return "\n".join(
+        f"{name}: {_rate_to_text(rate, tiers[tier_name(name)])}" for name, rate in given.items()
+    )
+
+
+def _tiers_from_text(typed: str, before: str) -> dict[str, str | None]:
+    tiers: dict[str, str | None] = {}
+    for line in items(typed, r"\n|;(?=[^;\n]*[:=])"):
+        parts = re.fullmatch(r"(.+?)\s*[:=]\s*([^:=]+)", line)
+        if not parts:
+            reason = _("%s needs a name, a colon and a rate, as in pro: 600/min.")
+            raise ValueError(reason % shown(line))
+        name, rate = parts.groups()
+        if re.search(r"[:=]\s*(\d|unlimited|none)", name, re.IGNORECASE):
+            raise ValueError(_("Put each tier on a line of its own. %s has several.") % shown(line))
+        if name in tiers:
+            raise ValueError(_("The tier %s is there twice. Keep one.") % shown(name))
+        tiers[name] = _rate_from_text(rate)
     return tiers
 
 
@@ -172,6 +296,12 @@ def _penalty(value: object, where: str) -> tuple[int, ...]:
     return steps
 
 
+def _penalty_to_text(given: object, steps: Sequence[int]) -> str:
+    if isinstance(given, str):
+        return plainly(given)
+    return ", ".join(map(short_duration, steps)) or "none"
+
+
 def _plan(value: object, where: str) -> Hook:
     if not is_hook(value):
         raise ValueError(_("Give a function that returns a Plan, or its dotted path."))
@@ -189,45 +319,171 @@ def _shares(value: object, where: str) -> tuple[float, ...]:
     return tuple(sorted(shares))
 
 
-READERS: dict[str, Callable[[object, str], object]] = {
-    "rate": lambda value, where: Hook(value, where) if is_hook(value) else parse_rates(value),
-    "key": _keys,
-    "algorithm": _algorithm,
-    "burst": lambda value, where: whole(value, 1),
-    "buckets": lambda value, where: whole(value, 1, MAX_BUCKETS),
-    "cost": lambda value, where: Hook(value, where) if is_hook(value) else whole(value, 0),
-    "method": _methods,
-    "paths": _paths,
-    "views": _views,
-    "exclude": _patterns,
-    "tiers": _tiers,
-    "dry_run": lambda value, where: flag(value),
-    "count_if": _count_if,
-    "penalty": _penalty,
-    "plan": _plan,
-    "notify_at": _shares,
-    "concurrency": lambda value, where: whole(value, 1, MAX_CONCURRENCY),
-    "on_store_error": lambda value, where: choice(value, STORE_ERROR_MODES),
+OPTIONS = {
+    "rate": Option(
+        read=lambda value, where: Hook(value, where) if is_hook(value) else parse_rates(value),
+        is_limit=True,
+        given_by_plan=True,
+        label=gettext_lazy("Rate"),
+        help=gettext_lazy("Such as 100/min, 5/15min, or 60/min, 10000/month; or unlimited."),
+        unordered=True,
+        to_text=_rate_to_text,
+        from_text=_rate_from_text,
+    ),
+    "key": Option(
+        read=_keys,
+        default="ip",
+        label=gettext_lazy("Key"),
+        help=format_lazy(
+            gettext_lazy("Who is counted: {} or {}, with commas between several. Blank for ip."),
+            ", ".join(FORMS[:-1]),
+            FORMS[-1],
+        ),
+        from_text=lambda typed, before: items(typed, r"[,;\n]"),
+    ),
+    "algorithm": Option(
+        read=_algorithm,
+        default="sliding_window",
+        label=gettext_lazy("Algorithm"),
+        choices=[(name, name) for name in ALGORITHM_NAMES],
+        to_text=lambda given, algorithm: algorithm.name.lower(),
+    ),
+    "burst": Option(
+        read=lambda value, where: whole(value, 1),
+        given_by_plan=True,
+        algorithm="token_bucket",
+        label=gettext_lazy("Burst"),
+        help=gettext_lazy("For token_bucket: the most that can be spent at once."),
+        stored_parsed=True,
+    ),
+    "buckets": Option(
+        read=lambda value, where: whole(value, 1, MAX_BUCKETS),
+        default=10,
+        algorithm="sliding_counter",
+        label=gettext_lazy("Buckets"),
+        help=gettext_lazy("For sliding_counter: the slices in a window."),
+        stored_parsed=True,
+    ),
+    "cost": Option(
+        read=lambda value, where: Hook(value, where) if is_hook(value) else whole(value, 0),
+        default=1,
+        label=gettext_lazy("Cost"),
+        help=gettext_lazy("How much each request counts. Blank for 1."),
+        stored_parsed=True,
+    ),
+    "method": Option(
+        read=_methods,
+        default="ALL",
+        label=gettext_lazy("Method"),
+        help=gettext_lazy("Such as POST, or GET, POST. Blank for every method."),
+        to_text=lambda given, methods: ", ".join(sorted(str(m or "ALL") for m in items(given))),
+        from_text=lambda typed, before: items(typed),
+    ),
+    "paths": _pattern_option(
+        _paths, gettext_lazy("Paths"), gettext_lazy("One on each line, such as /api/*.")
+    ),
+    "views": _pattern_option(
+        _views,
+        gettext_lazy("Views"),
+        gettext_lazy("URL names, one on each line, such as login or api:*."),
+    ),
+    "exclude": _pattern_option(
+        _patterns,
+        gettext_lazy("Exclude"),
+        gettext_lazy("Paths or URL names to leave out, one on each line."),
+    ),
+    "tiers": Option(
+        read=_tiers,
+        default={},
+        is_limit=True,
+        given_by_plan=True,
+        label=gettext_lazy("Tiers"),
+        help=gettext_lazy("One on each line, such as pro: 600/min, or staff: unlimited."),
+        one_a_line=True,
+        to_text=_tiers_to_text,
+        from_text=_tiers_from_text,
+    ),
+    "dry_run": Option(
+        read=lambda value, where: flag(value),
+        default=False,
+        label=gettext_lazy("Dry run"),
+        help=gettext_lazy("Count and audit, but deny nothing."),
+        choices=[("false", gettext_lazy("No")), ("true", gettext_lazy("Yes"))],
+        to_text=lambda given, is_on: str(is_on).lower(),
+        stored_parsed=True,
+    ),
+    "count_if": Option(
+        read=_count_if,
+        needs_rate=True,
+        label=gettext_lazy("Count if"),
+        help=gettext_lazy(
+            "Count only these outcomes: statuses such as 401 or 4xx, or login_failed."
+        ),
+        from_text=lambda typed, before: items(typed),
+    ),
+    "penalty": Option(
+        read=_penalty,
+        default="none",
+        needs_rate=True,
+        label=gettext_lazy("Penalty"),
+        help=gettext_lazy(
+            "How long a subject stays denied once over the limit, such as 30min. "
+            "With several, such as 1min, 15min, 1day, each repeat takes the next."
+        ),
+        to_text=_penalty_to_text,
+    ),
+    "plan": Option(read=_plan, is_limit=True, stored=False, label=gettext_lazy("Plan")),
+    "notify_at": Option(
+        read=_shares,
+        label=gettext_lazy("Notify at"),
+        help=gettext_lazy("The shares of a quota at which a signal is sent, such as 80%, 100%."),
+        to_text=lambda given, shares: ", ".join(f"{share * 100:g}%" for share in shares),
+        stored_parsed=True,
+    ),
+    "concurrency": Option(
+        read=lambda value, where: whole(value, 1, MAX_CONCURRENCY),
+        is_limit=True,
+        label=gettext_lazy("Concurrency"),
+        help=gettext_lazy("The most requests in progress at once."),
+        stored_parsed=True,
+    ),
+    "on_store_error": Option(
+        read=lambda value, where: choice(value, STORE_ERROR_MODES),
+        label=gettext_lazy("On store error"),
+        choices=[
+            ("", gettext_lazy("As ON_STORE_ERROR says")),
+            *((mode, mode) for mode in STORE_ERROR_MODES),
+        ],
+        to_text=lambda given, mode: mode,
+    ),
+}
+STORED = {name: option for name, option in OPTIONS.items() if option.stored}
+LIMITS = {name for name, option in OPTIONS.items() if option.is_limit}
+NOT_ON_DECORATORS = {name for name, option in OPTIONS.items() if not option.on_decorator}
+# Each option's parsed value when it is left out.
+DEFAULTS = {
+    name: None if option.default is None else option.read(option.default, name)
+    for name, option in OPTIONS.items()
 }
 
 
 def read_options(options: Mapping[str, object], where: str) -> dict[str, Any]:
-    """Read each option by itself. None stands for one that is left out."""
+    """Parse each option by itself. An option whose value is None counts as left out."""
     parsed = {}
     for option, value in options.items():
         place = f"{where}[{option!r}]"
-        if option not in READERS:
-            raise ConfigError("E003", place, value, unknown(option, READERS))
+        if option not in OPTIONS:
+            raise ConfigError("E003", place, value, unknown(option, OPTIONS))
         try:
             if value is not None:
-                parsed[option] = READERS[option](value, place)
+                parsed[option] = OPTIONS[option].read(value, place)
         except ValueError as error:
             raise ConfigError("E004", place, value, error, option) from None
     return parsed
 
 
 def hooks_in(parsed: object) -> list[Hook]:
-    """The callables in what a reader returned."""
+    """The project's callables in a parsed value, or in a tuple of such values."""
     if isinstance(parsed, tuple):
         return [hook for part in parsed for hook in hooks_in(part)]
     return [parsed] if isinstance(parsed, Hook) else []

@@ -14,7 +14,14 @@ from django_throttlekit.errors import gettext as _
 from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.limits import Compiler, Limits, fingerprint
-from django_throttlekit.policies.options import CountIf, hooks_in, read_options
+from django_throttlekit.policies.options import (
+    DEFAULTS,
+    LIMITS,
+    OPTIONS,
+    CountIf,
+    hooks_in,
+    read_options,
+)
 from django_throttlekit.policies.registry import Registry
 from django_throttlekit.policies.typing import PolicyOptions, RateOption
 
@@ -24,7 +31,7 @@ in_code: "Registry[Policy]" = Registry()  # so that the admin can list them
 
 
 def with_rate(rate: object, options: Mapping[str, object]) -> dict[str, object]:
-    """A rate of None means unlimited, so `...` stands for one that is left out."""
+    """The options with the rate among them. `...` leaves it out, since None means unlimited."""
     return dict(options) if rate is ... else {"rate": rate, **options}
 
 
@@ -36,8 +43,9 @@ class Policy:
     where: str  # where its options stand, for error messages
     hidden: bool  # whether clients see a digest in place of its name
     options: Mapping[str, Any]  # as they were given
+    parsed: Mapping[str, Any]  # every option as it was read, or its default
 
-    # The options, as read:
+    # The parsed options that have a field of their own:
     rate: tuple[Rate, ...] | Hook
     plan: Hook | None
     tiers: Mapping[str, Limits]
@@ -71,15 +79,16 @@ class Policy:
     def build(
         cls, name: str, options: Mapping[str, object], where: str, *, hidden: bool = False
     ) -> "Policy":
-        """A policy whose options come from elsewhere than a call of this class."""
+        """Make a policy from settings, a decorator or a row. It is not added to `in_code`."""
         policy = cls.__new__(cls)
         vars(policy).update(_compile(name, options, where, hidden))
         return policy
 
     def changed(self, changes: Mapping[str, object], where: str) -> "Policy":
+        """A copy with some options changed. A new algorithm drops the old one's own options."""
         options = dict(self.options)
         if read_options(changes, where).get("algorithm", self.algorithm) != self.algorithm:
-            options.update(burst=None, buckets=None)  # they belonged to the old algorithm
+            options.update({name: None for name, option in OPTIONS.items() if option.algorithm})
         return Policy.build(self.name, {**options, **changes}, where, hidden=self.hidden)
 
     def __repr__(self) -> str:
@@ -144,27 +153,28 @@ def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -
 
     if found := _conflict(read, unlimited="rate" in given):
         raise conflict(*found)
-    keys, methods = read.get("key", (Key("ip"),)), read.get("method")
-    rate, concurrency = read.get("rate", ()), read.get("concurrency", 0)
-    dry_run, hooks = read.get("dry_run", False), tuple(hooks_in(tuple(read.values())))
+    parsed = {**DEFAULTS, **read}
+    keys, methods, dry_run = parsed["key"], parsed["method"], parsed["dry_run"]
+    rate, concurrency = parsed["rate"] or (), parsed["concurrency"] or 0
+    hooks = tuple(hooks_in(tuple(read.values())))
     compiler = Compiler(
         name=name,
         label=f"limit-{fingerprint(name)[:6]}" if hidden else quote(name, ":/ "),
         identity=(name, [*map(str, keys)], sorted(methods or ()), dry_run),
-        algorithm=read.get("algorithm", Algorithm.SLIDING_WINDOW),
-        buckets=read.get("buckets", 10),
-        penalty=read.get("penalty", ()),
+        algorithm=parsed["algorithm"],
+        buckets=parsed["buckets"],
+        penalty=parsed["penalty"],
         refunds="count_if" in read,
-        thresholds=read.get("notify_at", ()),
-        on_store_error=read.get("on_store_error"),
+        thresholds=parsed["notify_at"] or (),
+        on_store_error=parsed["on_store_error"],
     )
     option = "rate"
     try:
         limits = compiler.limits(
-            () if isinstance(rate, Hook) else rate, read.get("burst"), concurrency
+            () if isinstance(rate, Hook) else rate, parsed["burst"], concurrency
         )
         option = "tiers"
-        tiers = {t: compiler.limits(r, None, concurrency) for t, r in read.get("tiers", {}).items()}
+        tiers = {t: compiler.limits(r, None, concurrency) for t, r in parsed["tiers"].items()}
     except ValueError as error:
         raise conflict(option, error) from None
     varies = isinstance(rate, Hook) or "plan" in read
@@ -176,19 +186,20 @@ def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -
         "where": where,
         "hidden": hidden,
         "options": MappingProxyType({o: v for o, v in given.items() if o in read or o == "rate"}),
+        "parsed": MappingProxyType(parsed),
         "rate": rate,
-        "plan": read.get("plan"),
+        "plan": parsed["plan"],
         "tiers": MappingProxyType(tiers),
         "keys": keys,
         "algorithm": compiler.algorithm,
-        "burst": read.get("burst"),
-        "cost": read.get("cost", 1),
+        "burst": parsed["burst"],
+        "cost": parsed["cost"],
         "methods": methods,
-        "paths": read.get("paths", ()),
-        "views": read.get("views", ()),
-        "exclude": read.get("exclude", ()),
+        "paths": parsed["paths"],
+        "views": parsed["views"],
+        "exclude": parsed["exclude"],
         "dry_run": dry_run,
-        "count_if": read.get("count_if"),
+        "count_if": parsed["count_if"],
         "concurrency": concurrency,
         "compiler": compiler,
         "limits": limits,
@@ -201,17 +212,17 @@ def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -
 
 def _conflict(read: Mapping[str, Any], unlimited: bool) -> tuple[str, str] | None:
     """An option that does not go with the others, and why."""
-    if "plan" in read and read.keys() & {"rate", "tiers", "burst"}:
-        option = next(option for option in ("rate", "tiers", "burst") if option in read)
-        return option, _("The policy's `plan` gives its rates. Keep one of the two.")
-    rated = unlimited or "plan" in read or read.get("tiers")
-    if not (rated or "concurrency" in read):
+    present = {name: option for name, option in OPTIONS.items() if name in read}
+    for name, option in present.items():
+        if option.given_by_plan and "plan" in read:
+            return name, _("The policy's `plan` gives its rates. Keep one of the two.")
+    if not (unlimited or any(read.get(name) for name in LIMITS)):
         return "rate", _('Give a rate, such as "100/min", tiers, a plan or concurrency.')
-    for option in "penalty", "count_if":
-        if option in read and not rated:
-            return option, _("It applies to a rate. Give one.")
-    algorithm = read.get("algorithm", Algorithm.SLIDING_WINDOW).name.lower()
-    for option, its_algorithm in ("burst", "token_bucket"), ("buckets", "sliding_counter"):
-        if option in read and algorithm != its_algorithm:
-            return option, _("It applies only to the algorithm %s.") % its_algorithm
+    rated = unlimited or "plan" in read or read.get("tiers")
+    algorithm = read.get("algorithm", DEFAULTS["algorithm"]).name.lower()
+    for name, option in present.items():
+        if option.needs_rate and not rated:
+            return name, _("It applies to a rate. Give one.")
+        if option.algorithm not in ("", algorithm):
+            return name, _("It applies only to the algorithm %s.") % option.algorithm
     return None

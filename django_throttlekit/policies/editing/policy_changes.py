@@ -2,26 +2,22 @@
 
 from collections.abc import Iterator
 
-from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from django_throttlekit.models import StoredPolicy
-from django_throttlekit.policies.editing import listing, policy_text
+from django_throttlekit.policies.editing import listing
 from django_throttlekit.policies.editing.policy_fields import Field, fields
-from django_throttlekit.policies.editing.policy_text import ONE_A_LINE
+from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
-
-LABELS = {field.name: capfirst(field.verbose_name) for field in StoredPolicy._meta.fields}
 
 
 def changes(before: Row, after: Row) -> list[str]:
-    """What differs, a sentence for each thing."""
+    """A sentence for each difference between two rows."""
     found = [
         *difference("name", before.name, after.name),
         *difference("enabled", before.enabled, after.enabled),
     ]
     old, new = fields(before), fields(after)
-    for option in policy_text.EDITABLE:
+    for option in STORED:
         found += difference(option, _said(old[option]), _said(new[option]))
     return found
 
@@ -33,15 +29,16 @@ def _said(field: Field) -> str:
 
 
 def difference(option: str, old: str | bool, new: str | bool) -> Iterator[str]:
-    """How one field has changed."""
-    label = LABELS[option]
+    """Sentences that say how one field of the form has changed."""
+    spec = STORED.get(option)  # None for the fields "name" and "enabled"
+    label = spec.label if spec else _("Name")
     if old == new:
         return
     if isinstance(old, bool) or isinstance(new, bool):
         yield _("It is switched on.") if new else _("It is switched off.")
     elif option == "dry_run" and new in ("true", "false"):
         yield _("It is now a dry run.") if new == "true" else _("It is no longer a dry run.")
-    elif old and new and option not in ONE_A_LINE:
+    elif old and new and not (spec and spec.one_a_line):
         words = {"label": label, "old": old, "new": new}
         yield _("%(label)s: changed from %(old)s to %(new)s.") % words
     else:
@@ -60,7 +57,7 @@ def counts_afresh(before: Row, after: Row) -> bool:
     def counters(row: Row) -> set[str]:
         made = listing.made_by(row._replace(enabled=True))
         limits = [x for p in made for limits in (p.limits, *p.tiers.values()) for x in limits]
-        # A function's rates are not known here, but what names their counters is.
+        # A callable's rates are unknown here, so compare what its counters are named after.
         varying = {repr((p.compiler.identity, p.algorithm)) for p in made if not p.limits}
         return {limit.counter for limit in limits if limit.is_rate} | varying
 

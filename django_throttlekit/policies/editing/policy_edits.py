@@ -12,6 +12,7 @@ from django_throttlekit.models import Override, StoredPolicy
 from django_throttlekit.policies.editing import lint, listing, policy_text
 from django_throttlekit.policies.editing.policy_fields import Field, fields
 from django_throttlekit.policies.editing.policy_text import same
+from django_throttlekit.policies.options import LIMITS, STORED
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Row, apply_row
 from django_throttlekit.runtime import current_runtime
@@ -19,7 +20,7 @@ from django_throttlekit.runtime.edit_lock import turn
 
 
 def revise(row: Row, edits: Mapping[str, str], *, blank_removes: bool) -> Row:
-    """The row with the text of these fields. Raises ValidationError, with all that is wrong.
+    """The row after these edits of its fields. Raises ValidationError, with all that is wrong.
 
     A blank field removes a declared value only if whoever left it blank was shown that value.
     """
@@ -64,20 +65,20 @@ def _as_declared(option: str, value: object, text: str, bases: list[Policy]) -> 
 
 
 def _removable(field: Field) -> bool:
-    """Where declarations differ or a function gives the value, blank means "as declared"."""
+    """Whether a blank field removes the value. Otherwise it means "as declared"."""
     return len(field.declared) == 1 and not field.locked
 
 
 def _has_limit(row: Row) -> bool:
-    present = fields(row)
-    return bool(present["tiers"].text or present["concurrency"].text)
+    """Whether an option other than the rate limits something."""
+    return any(field.text for option, field in fields(row).items() if option in LIMITS - {"rate"})
 
 
 def _check_names(option: str, value: object, field: Field) -> None:
     """Refuse a URL name that was just typed, and that no URL has."""
     if option not in ("views", "exclude") or not isinstance(value, list):
         return
-    if "throttlekit.E013" in settings.SILENCED_SYSTEM_CHECKS:  # the same check, of settings
+    if "throttlekit.E013" in settings.SILENCED_SYSTEM_CHECKS:  # E013 checks settings in this way
         return
     urls, present = lint.Urls(), field.text.splitlines()
     typed = [name for name in value if name not in present and name[0] not in "/*"]
@@ -98,10 +99,10 @@ def _conflicts(row: Row, bases: list[Policy], errors: Mapping[str, str]) -> dict
     """`errors`, and each further option that does not go with the others."""
     found = dict(errors)
     for base in list[Policy | None](bases) or [None]:
-        for _attempt in policy_text.EDITABLE:
+        for _attempt in STORED:
             # Set the wrong options aside, so that they hide no other mistake.
             options = {o: value for o, value in row.options.items() if o not in found}
-            if not base and found.keys() & {"rate", "tiers", "concurrency"}:
+            if not base and found.keys() & LIMITS:
                 options.setdefault("rate", "1/month" if "notify_at" in options else "1/day")
             try:
                 if policy := apply_row(row._replace(options=options), base):
@@ -118,7 +119,7 @@ def _conflicts(row: Row, bases: list[Policy], errors: Mapping[str, str]) -> dict
 
 
 def save(stored: StoredPolicy, before: Row, after: Row) -> int:
-    """Gives the number of overrides that followed it to a new name."""
+    """Save the policy, and move its overrides to its new name. Gives how many were moved."""
     stored.hold(after)
     stored.save()
     if before.name == after.name or listing.bases(before.name):

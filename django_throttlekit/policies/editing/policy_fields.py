@@ -8,32 +8,25 @@ from django.utils.translation import gettext as _
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.logins import policies as login_policies
 from django_throttlekit.policies.editing import listing
-from django_throttlekit.policies.editing.policy_text import (
-    DEFAULTS,
-    EDITABLE,
-    names_code,
-    same,
-    written,
-)
+from django_throttlekit.policies.editing.policy_text import names_code, same, written
+from django_throttlekit.policies.options import OPTIONS, STORED
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Row
-
-_CHOSEN = ("algorithm", "dry_run")  # a list to choose from shows its default
 
 
 class Field(NamedTuple):
     text: str  # blank if nothing gives a value, or if its declarations differ
-    source: str  # a key of `policies.SOURCES`, or blank
+    source: str  # a key of `listing.SOURCES`, or blank
     declared: list[str]  # each text that settings or code give it
     locked: str  # why a stored policy may not set it
 
 
 def fields(row: Row) -> dict[str, Field]:
-    """A policy with no stored row has one with no options."""
+    """The form's fields, by option. For a policy that is not stored, pass a row with no options."""
     bases = listing.bases(row.name)
     merged = [_merged(row, base) for base in bases] or [row.options]
     found = {}
-    for option in EDITABLE:
+    for option in STORED:
         texts = _texts(option, merged)
         source = next((listing.source_of(b, option) for b in bases if option in b.options), "")
         found[option] = Field(
@@ -53,10 +46,11 @@ def _merged(row: Row, base: Policy) -> Mapping[str, object]:
 
 
 def _texts(option: str, declarations: list[Mapping[str, object]]) -> list[str]:
-    """One text for each meaning that the option has among them."""
+    """One text for each distinct value that the declarations give the option."""
     texts, seen = [], list[object]()
+    default = OPTIONS[option].default if OPTIONS[option].choices else None  # a list shows it
     for options in declarations:
-        value = options.get(option, DEFAULTS[option] if option in _CHOSEN else None)
+        value = options.get(option, default)
         if not any(same(option, value, other) for other in seen):
             seen.append(value)
             unset = value is None and not (option == "rate" and option in options)
@@ -74,7 +68,7 @@ def _locked(option: str, bases: list[Policy]) -> str:
             return _("The login guard decides this.")
         if names_code(option, base.options.get(option)):
             return _("A function gives this, so only code can change it.")
-        if base.plan and option in ("rate", "tiers", "burst"):
+        if base.plan and OPTIONS[option].given_by_plan:
             plan = written("plan", base.options["plan"])
             return _("The function %s gives each subject's plan.") % plan
     return ""
