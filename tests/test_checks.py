@@ -175,6 +175,24 @@ def test_decorators_are_checked_too(configure, mount):
     assert sorted(code for code, _ in found()) == ["E006", "E008", "W001"]
 
 
+@pytest.mark.parametrize(
+    ("count", "words"),
+    [
+        (1, "the view v0."),
+        (4, "the views v0, v1, v2 and v3."),
+        (13, "the views v0, v1, v10 and 10 others."),
+    ],
+)
+def test_a_missing_policy_gets_one_warning_that_names_a_few_views(mount, count, words):
+    views = {f"v{n}": ratelimit(policy="gone")(ok) for n in range(count)}
+    mount(other=ratelimit(policy="lost")(ok), **views)
+    gone, lost = sorted(found())
+    assert (gone[0], lost[0]) == ("W001", "W001")
+    assert "'gone'" in gone[1]
+    assert words in gone[1]
+    assert "the view other." in lost[1]
+
+
 def test_a_leftover_setting_gets_a_warning_that_names_ours(settings):
     settings.RATELIMIT_USE_CACHE = "limits"
     [(code, text)] = found()

@@ -6,6 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.text import get_text_list
 
 from django_throttlekit import conf
 from django_throttlekit.checks import deployment, leftovers, logins
@@ -60,7 +61,8 @@ def _project(config: conf.Config) -> list[ConfigError]:
         *_middleware(config),
         *_views(config, urls),
         *_policies(config, declared),
-        *_named(config, bindings),
+        *_missing_policies(config, bindings),
+        *_changed_by_decorators(config, bindings),
         *_idle(config, urls),
         *logins.problems(config.policies, middleware_position(MIDDLEWARE) is not None),
         *leftovers.problems(),
@@ -145,16 +147,36 @@ def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigErr
             yield error
 
 
-def _named(config: conf.Config, bindings: list[tuple[Route, Binding]]) -> Iterator[ConfigError]:
-    """The policies that views name, and what decorators change in them."""
-    router = Router((policy, Binding(name)) for name, policy in config.policies.items())
-    written = {*config.policies, *conf.policy_names()}  # one that is wrong has its own message
+def _missing_policies(
+    config: conf.Config, bindings: list[tuple[Route, Binding]]
+) -> Iterator[ConfigError]:
+    """One warning for each policy that views name and settings lack."""
+    in_settings = {*config.policies, *conf.policy_names()}  # an invalid one has its own message
+    views: dict[str, set[str]] = {}
     for route, binding in bindings:
-        if isinstance(binding.policy, str) and binding.policy not in written:
-            reason = (
-                "Unless the admin has it, it limits nothing. Add it to THROTTLEKIT['POLICIES']."
-            )
-            yield ConfigError("W001", f"The policy of {route.name}", binding.policy, reason)
+        if isinstance(binding.policy, str) and binding.policy not in in_settings:
+            views.setdefault(binding.policy, set()).add(route.name)
+    for policy, names in views.items():
+        reason = (
+            f"THROTTLEKIT['POLICIES'] has no policy of this name to limit {_some_views(names)}. "
+            "Add it there, or silence this warning if the policy is stored in the admin."
+        )
+        yield ConfigError("W001", "policy", policy, reason)
+
+
+def _some_views(names: set[str]) -> str:
+    listed = sorted(names)
+    if len(listed) > 4:
+        listed[3:] = [f"{len(listed) - 3} others"]
+    return f"the {'views' if len(names) > 1 else 'view'} {get_text_list([*listed], 'and')}"
+
+
+def _changed_by_decorators(
+    config: conf.Config, bindings: list[tuple[Route, Binding]]
+) -> Iterator[ConfigError]:
+    """Check the options that decorators change in the policies that they name."""
+    router = Router((policy, Binding(name)) for name, policy in config.policies.items())
+    for route, binding in bindings:
         changes, where = binding.changes or Changes(), f"@ratelimit on {route.name}"
         for hook in hooks_in(tuple(read_options(changes, where).values())):
             hook.check()
