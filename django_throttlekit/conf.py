@@ -40,8 +40,8 @@ class Config:
     cache: str | None = None
     state_dir: Path = field(default_factory=_state_dir)
     policies: Mapping[str, Policy] = field(default_factory=dict)
-    trusted_proxies: int | tuple[Network, ...] | None = None  # None if no setting says
-    proxies_from: str = ""  # the setting that does
+    trusted_proxies: int | tuple[Network, ...] | None = None  # None if no setting gives it
+    proxies_from: str = ""  # the setting that gave `trusted_proxies`
     proxy_sign: bool = False  # whether Django's own settings show that there is a proxy
     client_ip_header: str = "X-Forwarded-For"
     ipv6_prefix: int = 64
@@ -176,7 +176,7 @@ def others_proxy_counts() -> dict[str, int]:
     }
     counts = {}
     for name, value in given.items():
-        with suppress(ValueError):  # it is unset, or it is for that package to refuse
+        with suppress(ValueError):  # unset, or invalid, which its own package reports
             counts[name] = whole(value, 0, 20)
     return counts
 
@@ -193,7 +193,7 @@ def _with_proxies(config: Config) -> Config:
 
 
 def read() -> tuple[Config, list[ConfigError]]:
-    """The configuration, less what is wrong with it, and all that is wrong."""
+    """Read the settings. Gives the valid part of them, and an error for each invalid value."""
     given = getattr(settings, "THROTTLEKIT", {})
     if not isinstance(given, Mapping):
         return Config(), [ConfigError("E002", "THROTTLEKIT", given, "Give a dict.")]
@@ -228,7 +228,7 @@ def read() -> tuple[Config, list[ConfigError]]:
 
 
 def policy_names() -> list[str]:
-    """The names under POLICIES, also of the policies that are wrong."""
+    """The names under POLICIES, including those of invalid policies."""
     given = getattr(settings, "THROTTLEKIT", {})
     policies = given.get("POLICIES") if isinstance(given, Mapping) else None
     return list(policies) if isinstance(policies, Mapping) else []

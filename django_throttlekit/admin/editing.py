@@ -15,7 +15,7 @@ from django_throttlekit.runtime.edit_lock import turn
 
 
 def shown_by(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that a posted form showed at first. There are none if it began blank."""
+    """The values that a posted form first showed. Empty if the form began blank."""
     try:
         return dict(signing.loads(data.get("shown", ""), salt=__name__))
     except signing.BadSignature:
@@ -24,11 +24,11 @@ def shown_by(data: Mapping[str, Any]) -> dict[str, Any]:
 
 class _Shown(forms.CharField):
     def has_changed(self, initial: object, data: object) -> bool:
-        return False  # its signature has the time in it
+        return False  # the signature holds a timestamp, so it always differs
 
 
 class EditForm(ModelForm):
-    """It carries the values that it showed, and so notices what others have saved since."""
+    """A form that posts back the values it first showed, to detect what others saved since."""
 
     shown = _Shown(widget=forms.HiddenInput, required=False)
 
@@ -44,7 +44,7 @@ class EditForm(ModelForm):
         return tidy(self.data.get(name, ""))
 
     def _take_in_changes(self) -> list[str]:
-        """Inputs that were left alone follow others' changes. Gives those, if they conflict."""
+        """Copy others' changes into untouched inputs. Gives the changed names if we edit too."""
         shown, present = self._shown, self._present
         theirs = [name for name in present if shown.get(name, present[name]) != present[name]]
         if not theirs:
@@ -66,7 +66,7 @@ class EditForm(ModelForm):
 
 
 class EditPage(Page):
-    """Saves take turns, and one that changes nothing leaves no trace in the history."""
+    """A page that saves under the edit lock, and logs no save that changes nothing."""
 
     class Media:
         css = {"all": ["throttlekit/forms.css"]}

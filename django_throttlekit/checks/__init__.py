@@ -191,7 +191,7 @@ def _changed_by_decorators(
 
 
 def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
-    """What is valid, but cannot do what it seems to."""
+    """Warn of configuration that is valid, but cannot do what it seems to."""
     for policy in config.policies.values():
         if policy.exclude and not (policy.paths or policy.views):
             reason = 'It narrows paths or views, and there are none. Add "paths": ["/*"].'

@@ -49,18 +49,18 @@ def databases() -> Iterator[ConfigError]:
 
 
 def _is_wal(connection: BaseDatabaseWrapper) -> bool:
-    """The mode stays with the file, so settings need not show it."""
+    """Whether SQLite is in WAL mode. The file remembers that, so settings need not show it."""
     name, options = connection.settings_dict["NAME"], connection.settings_dict["OPTIONS"]
     if re.search(r"journal_mode\W+wal", options.get("init_command", ""), re.IGNORECASE):
         return True
-    if os.path.isfile(name):  # connecting would make it
+    if os.path.isfile(name):  # connecting would create a missing file
         with suppress(sqlite3.Error), closing(sqlite3.connect(name, timeout=0.1)) as file:
             return bool(file.execute("PRAGMA journal_mode").fetchone()[0] == "wal")
     return False
 
 
 def questions(config: conf.Config) -> Iterator[ConfigError]:
-    """What settings cannot show, and `check --deploy` asks."""
+    """The warnings of `check --deploy`, about things that only the operator can confirm."""
     if config.enabled:
         yield from _proxies(config)
         yield from _store(config)

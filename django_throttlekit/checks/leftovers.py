@@ -1,4 +1,4 @@
-"""What a project still has of django-ratelimit's, and which does nothing for us."""
+"""Warns of django-ratelimit's settings and middleware, which have no effect here."""
 
 from collections.abc import Iterator
 

@@ -22,16 +22,16 @@ class Identity(Record):
 
     subject: str
     values: Sequence[object]  # of each part of the key
-    missing: bool = False  # a part had no value, so the address stands in for it
+    missing: bool = False  # a part had no value, so the address was used for it
 
 
 class Caller:
     request: object = None  # what the project's callables and signal receivers are given
-    method: str | None = None  # None is under every policy, whatever its `method`
+    method: str | None = None  # with None, every policy applies, whatever its `method`
     client: ClientAddress = NOBODY
     settles = False  # whether the entry point sees the work end, and so can hold slots
     early = False  # whether its view has yet to authenticate
-    waiting = False  # it will try again, so a refusal is not audited and starts no penalty
+    waiting = False  # the caller will retry, so a refusal is not audited and starts no penalty
     # What the entry point knows already, in place of a policy's own way to find it:
     cost: int | None = None
     tier: str | None = None
@@ -50,7 +50,7 @@ class Caller:
         return self.client.address if key.kind == "ip" else None
 
     def ask(self, hook: Hook, policy: Policy, read: Callable[[object], T]) -> T:
-        """`read` what one of the project's callables says of this caller, or raise HookFailed."""
+        """Ask a project's callable about this caller, and `read` its answer. Raises HookFailed."""
         return hook.ask(policy.name, self.request, read)
 
     def user(self) -> str | None:
@@ -58,11 +58,11 @@ class Caller:
         return None
 
     def loaded_user(self) -> str | None:
-        """The same, if that is known with no query."""
+        """The signed-in user's subject, if that is known with no query."""
         return None
 
     def session_user(self) -> str | None:
-        """The same, found without leaving a trace on the answer. It may query the database."""
+        """The session's user, found without adding `Vary: Cookie`. It may query the database."""
         return self.loaded_user()
 
     def route(self) -> str:
@@ -74,7 +74,7 @@ class Caller:
         return False
 
     def may_undo(self) -> bool:
-        """Whether the user has the permission for that page. It may query the database."""
+        """Whether the user may use the page that `is_undoing` found. It may query the database."""
         return False
 
     def identify(self, policy: Policy) -> Identity:
@@ -101,7 +101,7 @@ class Caller:
 
 
 class ValueCaller(Caller):
-    """Code outside a view, which gives the key's value itself: a list, for several parts."""
+    """Code outside a view, which passes the key's value, or a list for a key of several parts."""
 
     def __init__(self, addressing: Addressing, value: object) -> None:
         self.addressing, self._value = addressing, value

@@ -1,13 +1,11 @@
 """What is stored in the project's database."""
 
-from django_throttlekit.models.audit import Dashboard, Denial, Explanation
-from django_throttlekit.models.clients import Client
-from django_throttlekit.models.counters import Counter
+from django_throttlekit.models.audit import Client, Dashboard, Denial, Explanation
 from django_throttlekit.models.ledger import LedgerMark, QuotaGrant, QuotaNotice, QuotaUsage
 from django_throttlekit.models.overrides import Override
 from django_throttlekit.models.policies import StoredPolicy
 from django_throttlekit.models.totals import DenialSummary, PolicyTotal
-from django_throttlekit.models.workers import Host, Revision
+from django_throttlekit.models.workers import Counter, Host, Revision
 
 __all__ = [
     "Client",

@@ -82,10 +82,24 @@ class Dashboard(Denial):
 
 
 class Explanation(Denial):
-    """Likewise for the explain form."""
+    """Gives the explain form a place in the admin's menu, and a permission."""
 
     class Meta:
         proxy = True
         default_permissions = ("view",)
         verbose_name = _("explanation")
         verbose_name_plural = _("explain a request")
+
+
+class Client(Denial):
+    """Gives the client's page a place in the menu, permissions, and a history for each subject."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ("view",)
+        permissions = [("erase_client", _("Can erase what is stored about a client"))]
+        verbose_name = _("client")
+        verbose_name_plural = _("clients")
+
+    def __str__(self) -> str:
+        return self.subject

@@ -29,12 +29,12 @@ class QuotaUsage(models.Model):
     generation = models.BigIntegerField(default=0, editable=False)  # the number of resets
     # What settlements have taken off `used_since_reset` after it had gone on the bill.
     returned = models.BigIntegerField(default=0, editable=False)
-    # The last grant, reset or use in an outage. Workers look for these, which a store may miss.
+    # The time of the last grant, reset or use in an outage, any of which the store may have missed.
     adjusted_at = models.DateTimeField(null=True, editable=False)
-    # The last write from a store that is one host's own. The other hosts look for these.
+    # The last write from a single-host store, and which store. Other hosts catch up by these.
     written_at = models.DateTimeField(null=True, editable=False)
     written_by = models.BigIntegerField(null=True, editable=False)
-    # Whether a count that the store held before there was a ledger has been looked for.
+    # Whether we have checked the store for a count from before the ledger existed.
     adopted = models.BooleanField(default=False, editable=False)
     # The thresholds that have been reached, each as "share@limit".
     announced = models.TextField(default="", editable=False)
@@ -115,7 +115,7 @@ class QuotaNotice(models.Model):
 
 
 class LedgerMark(models.Model):
-    """The last batch that a worker has written, for when the answer to its commit was lost."""
+    """The last batch that a worker wrote, so that retrying a commit never bills twice."""
 
     worker = models.UUIDField(primary_key=True)
     batch = models.BigIntegerField(default=0)

@@ -43,6 +43,6 @@ class Override(models.Model):
         return f"{self.action} {self.subject} {self.rate}".strip()
 
     def rule(self) -> Rule:
-        """As a worker would hold it. One that is not saved yet is the newest."""
+        """The override as workers hold it in memory. An unsaved one counts as the newest."""
         values = [getattr(self, field) for field in Rule._fields[1:-1]]
         return Rule.of([self.pk or 2**63, *values, self.expires_at])

@@ -12,7 +12,7 @@ from django_throttlekit.policies.snapshot import Row
 
 
 class StoredPolicy(models.Model):
-    """A new policy or, under the name of one from code, what differs from that."""
+    """A policy made in the admin, or the changes to a declared policy of the same name."""
 
     name = ExactCharField(_("name"), max_length=200, unique=True)
     enabled = models.BooleanField(_("enabled"), default=True)

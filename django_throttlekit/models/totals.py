@@ -14,7 +14,7 @@ class PolicyTotal(models.Model):
 
     policy = ExactCharField(_("policy"), max_length=200)
     starts_at = models.DateTimeField(_("from"))
-    # Those that another policy refused are neither allowed nor denied here.
+    # Requests that another policy refused are neither allowed nor denied here.
     requests = models.PositiveBigIntegerField(_("requests"), default=0)
     allowed = models.PositiveBigIntegerField(_("allowed"), default=0)
     denied = models.PositiveBigIntegerField(_("denied"), default=0)
@@ -33,7 +33,7 @@ class PolicyTotal(models.Model):
 
 
 class DenialSummary(models.Model):
-    """Half an hour of denials, added up. It can be deleted at any time, with all later ones."""
+    """Cached sums of half an hour of denials. Whoever deletes one must delete all later ones."""
 
     start = models.BigIntegerField(primary_key=True)  # in milliseconds since the epoch
     counts = models.JSONField()  # [start, policy, outcome, requests] for each policy and outcome

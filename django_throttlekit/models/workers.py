@@ -1,9 +1,10 @@
-"""What workers tell each other through the database."""
+"""What workers share through the database: revisions, hosts and the database store's counters."""
 
 from typing import ClassVar
 
 from django.db import models
 
+from django_throttlekit.models.fields import ExactCharField
 from django_throttlekit.models.managers import PrimaryManager
 
 
@@ -23,7 +24,7 @@ class Revision(models.Model):
 
 
 class Host(models.Model):
-    """When a store that reaches only one host was in use, and the last host that used it."""
+    """Records when a single-host store was in use, and which host used it last."""
 
     store = models.BigIntegerField(primary_key=True)
     name = models.CharField(max_length=255)
@@ -31,6 +32,20 @@ class Host(models.Model):
     last_at = models.DateTimeField()
 
     objects: ClassVar[PrimaryManager["Host"]] = PrimaryManager()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Counter(models.Model):
+    """A counter of the database store."""
+
+    name = ExactCharField(max_length=255, primary_key=True)
+    expires = models.BigIntegerField(db_index=True)
+    state = models.BinaryField()
 
     class Meta:
         default_permissions = ()

@@ -1,4 +1,4 @@
-"""Addresses as they are written, and the client's, found through the proxies in front of us."""
+"""Parses addresses and networks, and finds the client's address behind proxies."""
 
 import ipaddress
 import math
@@ -84,7 +84,7 @@ def counted_as(address: Address) -> Address:
 
 
 def parse_network(value: object, ipv6_prefix: int | None = None) -> Network:
-    """A network or a lone address. With `ipv6_prefix`, the latter is what it is counted by."""
+    """Parse a network or an address. `ipv6_prefix` widens an address to what it is counted by."""
     text, slash, length = "".join(str(value).split()).partition("/")
     address = parse_address(text)
     if address is None:
@@ -104,14 +104,14 @@ def network_subject(network: Network) -> str:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClientAddress:
     address: Address | None = None
-    # The address, and the IPv6 form that it came in, each as its bits and its number. An override
-    # may name either.
+    # (length in bits, integer) of the address, and of any IPv6 form that it arrived in.
+    # An override may name either.
     numbers: tuple[tuple[int, int], ...] = ()
     text: str = ""
     subject: str = "ip:unknown"
-    # Whether it may match EXEMPT or an allow: it is known for sure, and speaks for nobody else.
+    # Whether the address is surely the client's own. Only then may it match EXEMPT or an allow.
     itself: bool = False
-    # Whether the address tells no visitor from another: it is unknown, or it is a proxy's.
+    # Whether many visitors may share the address, because it is unknown or is a proxy's.
     # Until proxies are declared a private peer can claim this, so it must never lift every limit.
     shared: bool = True
     exempt: bool = False
@@ -198,9 +198,10 @@ class Addressing:
     def _find(
         self, peer: Address | None, forwarded: str, relayed: str, proxied: bool
     ) -> ClientAddress:
-        """`forwarded` is the header that we read, and `relayed` is that or any of its kind.
+        """Work out the client's address from the peer's and the forwarding headers.
 
-        `proxied` says that a proxy has told the scheme, as one does that passes no address on.
+        `forwarded` is the configured header, and `relayed` is that or any other forwarding header.
+        `proxied` says that X-Forwarded-Proto is set, which shows a proxy that sends no address.
         """
         if self._trusts(peer, 0):
             return self._behind_trusted(peer, forwarded, relayed)

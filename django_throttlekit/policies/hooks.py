@@ -21,7 +21,7 @@ class HookFailed(Exception):
 class NeedsUser(BaseException):
     """Something asked for the user before the view had authenticated.
 
-    It passes through the project's callables, so it must not be caught by `except Exception`.
+    This is a BaseException so that `except Exception` in a project's callable lets it through.
     """
 
 
@@ -73,14 +73,14 @@ class Hook:
         return not self.takes(1)
 
     def check(self) -> object:
-        """Import it now, and see that it takes the right arguments."""
+        """Import the callable now. Raises ConfigError if it takes the wrong arguments."""
         return self._takes_group
 
     def call(self, *arguments: object) -> Any:
         return (async_to_sync(self.function) if self.is_async else self.function)(*arguments)
 
     def ask(self, group: str, value: object, read: Callable[[Any], T], early: bool = False) -> T:
-        """`read` the callable's answer about `value`, or raise HookFailed.
+        """Call the function with `value`, and pass its answer through `read`. Raises HookFailed.
 
         `early` says that `value` is a request whose view has yet to authenticate.
         """

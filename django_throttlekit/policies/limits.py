@@ -21,7 +21,7 @@ def fingerprint(*parts: object) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Compiler:
-    """What the limits of one policy have in common, whichever rates they are for."""
+    """Makes one policy's limits for any rates: its own, a tier's, a plan's or an override's."""
 
     name: str
     label: str
@@ -35,7 +35,7 @@ class Compiler:
     _made: dict[object, Limits] = field(default_factory=dict, init=False)
 
     def limits(self, rates: tuple[Rate, ...], burst: int | None, concurrency: int) -> Limits:
-        """Raises ValueError if the rates do not go with the policy's other options."""
+        """The limits for these rates. Raises ValueError if they conflict with other options."""
         key = rates, burst, concurrency
         if (limits := self._made.get(key)) is None:
             if len(self._made) >= 1000:
@@ -48,7 +48,7 @@ class Compiler:
         return [limit for limits in list(self._made.values()) for limit in limits]
 
     def _compile(self, rates: tuple[Rate, ...], burst: int | None, concurrency: int) -> Limits:
-        """In the store's order: what is pending, the rates, the penalty on them, the slots."""
+        """The limits in the order that the store needs: pending, rates, penalty, slots."""
         if burst and len(rates) > 1:
             raise ValueError(_("A burst belongs to one rate. Give each rate a policy of its own."))
         limits = [self._rate(rate, burst, len(rates) > 1) for rate in rates]

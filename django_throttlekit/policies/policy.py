@@ -102,14 +102,14 @@ class Policy:
 
     @property
     def guards_credentials(self) -> bool:
-        """Whether it limits guesses: it counts failures, or by a field that people type."""
+        """Whether the policy limits guesses: it counts failures, or by a typed field."""
         counts_failures = self.count_if is not None and 200 not in self.count_if.statuses
         typed = any(key.spec.subject_prefix == "field:" for key in self.keys)
         return counts_failures or typed or self.name.startswith("login:")
 
     @property
     def guards_other_accounts(self) -> bool:
-        """Whether it limits guesses and cannot count by user. A user's allow never lifts it."""
+        """Whether the policy limits guesses but not by user, so a user's allow must not lift it."""
         return self.guards_credentials and not any(k.kind == "user" or k.hook for k in self.keys)
 
     @property

@@ -26,7 +26,7 @@ class Router:
         self._recent = lru_cache(MAX_CACHED)(self._match)
 
     def at(self, path: str, view: str | None, *others: str) -> tuple[Binding, ...]:
-        """`view` is the URL's name, and `others` are its path in other spellings."""
+        """The bindings for a path. `view` is its URL name, and `others` are its translations."""
         match = self._recent if len(path) <= MAX_CACHED_PATH else self._match
         return match(view, path, *others)
 

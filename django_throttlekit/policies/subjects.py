@@ -3,7 +3,6 @@
     ip:203.0.113.9   ip:2001:db8:a:b::/64   user:42   shop.order:7   global
     key:<digest>     an opaque value, which may be a secret
     field:<digest>   the same for a value that a person typed, folded first
-
     route:<pattern>  a URL pattern
 
 A key with several parts joins theirs with "+". Inside a tenant, a last part names it: tenant:acme.
@@ -48,7 +47,7 @@ def typed(value: str) -> str | None:
 
 
 def verbatim(value: str) -> str:
-    """The subject of a typed value with no folding. It is `typed` if folding changes nothing."""
+    """The subject of a typed value without folding. Equals `typed` for text that is folded."""
     return f"field:{_digest(value)}"
 
 
@@ -70,7 +69,7 @@ def of_tenant(name: str) -> str:
 
 
 def in_tenant(subject: str, tenant: str) -> str:
-    """`tenant` is what `of_tenant` gives, or "" for none."""
+    """The subject inside a tenant. `tenant` is what `of_tenant` gives, or "" for none."""
     if not tenant:
         return subject
     return f"{subject if len(subject + tenant) < MAX_LENGTH else opaque(subject)}+{tenant}"
@@ -88,7 +87,7 @@ def of_user(user: object) -> str | None:
 
 
 def user_id(subject: str) -> str:
-    """The primary key of the user in a subject, or "". A tenant's users are not ours to name."""
+    """The primary key of the user in a subject, or "". A tenant's users may be stored apart."""
     if "+tenant:" in subject:
         return ""
     return next((unquote(part[5:]) for part in subject.split("+") if part.startswith("user:")), "")

@@ -1,4 +1,4 @@
-"""Tenants: what the cache's KEY_FUNCTION keeps apart is kept apart in subjects too."""
+"""Finds the current tenant from the cache's KEY_FUNCTION, so that tenants count apart."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -38,7 +38,7 @@ class Reader:
         self.first_unreadable: list[str] = []
 
     def __iter__(self) -> Iterator[Entry]:
-        """Sorting on disk takes any number of files, in any order, with one open at a time."""
+        """Yield the entries, sorted on disk, so that the files may be many and in any order."""
         entries = (entry for name in self._names for entry in self._entries(name))
         with closing(sqlite3.connect("")) as db:  # a temporary file, deleted on closing
             db.execute("CREATE TABLE log (time, n, entry, PRIMARY KEY (time, n)) WITHOUT ROWID")

@@ -1,4 +1,4 @@
-"""Takes each log entry through the stages that its request would have met."""
+"""Runs each log entry through the policies that the middleware and its view would apply."""
 
 from collections.abc import Iterable
 from functools import lru_cache, partial
@@ -31,8 +31,7 @@ class _Stage(NamedTuple):
     """The policies that one entry point applies together."""
 
     bindings: tuple[Binding, ...]
-    # If its charges depend on the address alone, they can be reused under this key. A binding
-    # will not do for one, since it may hold a dict.
+    # The key under which to cache the stage's plan, if that depends on the address alone.
     steady: tuple[tuple[Policy, bool], ...] | None
 
 

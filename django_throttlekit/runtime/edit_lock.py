@@ -1,4 +1,4 @@
-"""Edits of policies and overrides take turns, so that each sees what the one before it saved."""
+"""The edit lock: one edit of a policy or override runs at a time, and sees the one before it."""
 
 import secrets
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from django_throttlekit.runtime.config_reader import POLICIES
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """A transaction that holds one agreed row. It locks by writing, which SQLite can do too."""
+    """Open a transaction and lock one `Revision` row, by a write, which works on SQLite too."""
     alias = Revision.objects.all().db
     names_target = connections[alias].features.supports_update_conflicts_with_target
     with transaction.atomic(alias):
-        # One statement, because on MySQL those who race to insert and then update deadlock.
+        # One statement, because on MySQL an insert and then an update can deadlock in a race.
         Revision.objects.bulk_create(
             [Revision(part=POLICIES, token=secrets.randbits(63))],
             update_conflicts=True,

@@ -1,4 +1,4 @@
-"""Notices a key that never has a value, which quietly makes its policy one for each address."""
+"""Warns of a key that never has a value, since its policy then counts by address unnoticed."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ class KeyWatch:
         self._misses: dict[str, int] = {}
 
     def see(self, policy: Policy, missing: bool, meta: Mapping[str, object]) -> None:
-        """`meta` is the request's META."""
+        """Note whether the policy's key was missing from a request, whose META is `meta`."""
         if not missing:
             if len(self.settled) < _MAX_POLICIES:
                 self.settled.add(policy.name)

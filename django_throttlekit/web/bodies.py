@@ -26,7 +26,7 @@ _AMBIGUOUS = "\0ambiguous"
 
 
 def field(request: HttpRequest, name: str) -> str | None:
-    """The field of that name or, in JSON, the one that its dots lead to."""
+    """The value of a field in the body. A dotted name, such as "data.email", may be nested."""
     for readers in _readers(request):
         found = set()
         for read in readers:

@@ -38,9 +38,9 @@ class RequestCaller(Caller):
         settles: bool = True,
         client: ClientAddress | None = None,
     ) -> None:
-        """`client` is given where a framework finds the address in its own way."""
+        """Pass `client` if a framework finds the address in its own way."""
         self.addressing, self.request, self.settles = addressing, request, settles
-        self.plain = plain = plain_request(request)  # DRF's is slow to pass on attributes
+        self.plain = plain = plain_request(request)  # DRF's wrapper forwards attributes slowly
         self.method = plain.method
         self.client = client or addressing.client(plain.META)
 
@@ -86,7 +86,7 @@ class RequestCaller(Caller):
         return lent
 
     def signed_in(self) -> object:
-        """The user, loaded. None if there is none, or loading fails."""
+        """Load the user. Gives None if there is none, or if loading fails."""
         if (user := self._ninjas_user()) is not None:
             return user
         try:
@@ -106,7 +106,7 @@ class RequestCaller(Caller):
         return subjects.of_user(self._ninjas_user() or loaded_user(self.plain))
 
     def _ninjas_user(self) -> object:
-        """Ninja leaves whatever authenticated on `request.auth`. It may be a user."""
+        """The user that ninja's authentication left on `request.auth`, if it left one."""
         auth = self.plain.__dict__.get("auth")
         return auth if self.request is self.plain and hasattr(auth, "is_authenticated") else None
 

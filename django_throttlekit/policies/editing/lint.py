@@ -1,4 +1,4 @@
-"""Whether a policy does what it seems to, judged against the project's URLs and settings."""
+"""Policy lint: finds where a valid policy does less than it seems to, given URLs and settings."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _WILD = re.compile(r"\*+|\?|\[[^\]]+\]")
 
 
 class Review(NamedTuple):
-    idle: bool  # it is meant for URLs, and applies to none
+    idle: bool  # the policy has paths or views, but applies to no URL
     notes: list[str]
 
 
@@ -42,7 +42,7 @@ class Urls:
         policy = Policy.build("*", {"rate": None, option: [pattern], "exclude": exclude}, "")
         router = Router([(policy, Binding(policy))])
         for route in self.routes:
-            # With a second value for its arguments, since the first may be the one left out.
+            # Try a second value for the arguments, in case `exclude` names the first.
             for path in {route.path, re.sub(r"(?<=/)1(?=/|$)", "907", route.path)}:
                 if router.at(path, route.name):
                     yield path
@@ -51,7 +51,7 @@ class Urls:
                 yield path
 
     def _like(self, pattern: str) -> Iterator[str]:
-        """Paths that may fit both a pattern and a route, whose own path has 1 for each argument."""
+        """Example paths that may fit both the pattern and a route. A route has 1 for arguments."""
         example = _WILD.sub("1", pattern)
         yield example.rstrip("/") or "/"
         words = example.split("/")
@@ -61,29 +61,29 @@ class Urls:
 
 
 def review(policy: Policy, urls: Urls, *, in_code: bool) -> Review:
-    """`in_code` says that code declares the policy, and so applies it too."""
+    """Lint one policy. `in_code` says that code declares the policy, and so also applies it."""
     applied = in_code or policy.name in urls.named
     patterns = [*(("paths", p) for p in policy.paths), *(("views", v) for v in policy.views)]
-    notes, reached = list(_about_counting(policy)), False
+    notes, matches_a_url = list(_about_counting(policy)), False
     for option, pattern in patterns:
         if not any(urls.matching(option, pattern)):
             notes.append(_unmatched(pattern, urls))
         elif not any(urls.matching(option, pattern, policy.exclude)):
             notes.append(_("Every URL that %s matches is excluded.") % pattern)
         else:
-            reached = True
+            matches_a_url = True
     for pattern in policy.exclude:
         if pattern.startswith("/") and not any(urls.matching("paths", pattern)):
             notes.append(_unmatched(pattern, urls))
     notes += _lacking_stars(policy, urls)
     if patterns and middleware_position(MIDDLEWARE) is None:
         notes.append(_("RateLimitMiddleware is not in MIDDLEWARE, so paths and views do nothing."))
-        reached = False
+        matches_a_url = False
     if not (patterns or applied):
         notes.append(_("It has no paths or views, so it applies only where code names it."))
     if policy.exclude and not patterns:
         notes.append(_("Exclude does nothing, because it narrows only paths and views."))
-    return Review(bool(patterns) and not (reached or applied), notes)
+    return Review(bool(patterns) and not (matches_a_url or applied), notes)
 
 
 def _unmatched(pattern: str, urls: Urls) -> str:

@@ -43,9 +43,9 @@ class Listed(NamedTuple):
     state: str
     source: str
     words: list[str]
-    options: dict[str, tuple[str, str]]  # each one's value and source
+    options: dict[str, tuple[str, str]]  # each option's value and source
     problem: str
-    notes: list[str]  # how it does less than it seems to
+    notes: list[str]  # the findings of the policy lint
 
 
 def bases(name: str) -> list[Policy]:
@@ -55,7 +55,7 @@ def bases(name: str) -> list[Policy]:
 
 
 def stored_snapshot() -> Snapshot:
-    """The policies as this transaction sees them. It is not the one that requests use."""
+    """A new snapshot of the policies as this transaction sees them. Requests do not use it."""
     runtime = current_runtime()
     rows = [stored.row() for stored in StoredPolicy.objects.order_by("pk")]
     return Snapshot(runtime.config.policies, runtime.loader.check, rows)
