@@ -161,6 +161,14 @@ KINDS = {
         clean_name=_header_name,
         spellings=_header_spellings,
     ),
+    "cookie": KeyKind(
+        forms=["cookie:NAME"],
+        subject_prefix="key:",
+        from_request=lambda request, name: request.plain.COOKIES.get(name),
+        takes_typed_value=True,
+        if_missing="Check the cookie's name, whose letter case matters, and that it is set.",
+        clean_name=lambda name: "" if re.search(r"[\s=]", name) else name,
+    ),
     "get": KeyKind(
         forms=["get:NAME"],
         subject_prefix="key:",

@@ -292,6 +292,14 @@ def test_a_policy_with_a_plan_is_named_as_undecidable(configure, replay):
     assert not found["policies"]
 
 
+def test_a_policy_by_cookie_is_named_as_undecidable(configure, replay):
+    configure(carts={"rate": "1/min", "paths": "/*", "key": "cookie:cart"})
+    found = replay([line(0)] * 2, arguments="--json")
+    reason = "its key (cookie:cart) is not in a log"
+    assert {"policy": "carts", "reason": reason} in found["undecidable"]
+    assert not found["policies"]
+
+
 def test_a_view_may_change_the_options_of_a_named_policy(configure, mount, replay):
     configure(shared={"rate": "1/min"})
     mount(a=ratelimit(policy="shared", method="GET")(ok))
