@@ -69,7 +69,7 @@ def test_a_wrong_setting_names_itself_its_value_and_the_fix(
     [
         ({"methods": "POST"}, "E003", "Did you mean 'method'"),
         ({"rate": "1,00/day"}, "E004", "1000/day"),
-        ({"key": "cookie:id"}, "E004", "header:NAME"),
+        ({"key": "session:id"}, "E004", "header:NAME"),
         ({"key": "203.0.113.9"}, "E004", "override"),
         ({"key": "no.such.thing"}, "E006", "dotted path"),
         ({"key": lambda: 1}, "E006", "(group, request)"),
