@@ -1,6 +1,7 @@
 """The frame of all our pages: where they are served, the health banner and the stylesheet."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -8,14 +9,15 @@ from django import forms
 from django.apps import apps
 from django.conf import settings
 from django.contrib import admin, messages
+from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR
 from django.core.exceptions import PermissionDenied
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.views.decorators.debug import sensitive_post_parameters
 
-from django_throttlekit.support import health
+from django_throttlekit.support import clients, health, targets
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -99,3 +101,31 @@ class SinglePage(ReadOnlyPage):
         title = str(self.opts.verbose_name_plural).capitalize()
         frame = {**self.admin_site.each_context(request), "opts": self.opts, "title": title}
         return TemplateResponse(request, self.template, {**frame, **context})
+
+
+class SearchPage(Page):
+    """A list whose search box keeps a key's value, which may be a secret, out of the URL."""
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        if SEARCH_VAR not in request.POST:
+            return super().changelist_view(request, extra_context)
+        if not self.has_view_or_change_permission(request):
+            raise PermissionDenied
+        query, text = request.GET.copy(), request.POST[SEARCH_VAR].replace("\0", "").strip()
+        query.pop(PAGE_VAR, None)
+        query[SEARCH_VAR] = text and self._for_url(request, text)
+        return HttpResponseRedirect(f"?{query.urlencode()}")
+
+    def _for_url(self, request: HttpRequest, text: str) -> str:
+        """What to put in the URL: the text if it is no secret, and else its digests or its user."""
+        for read in targets.of_address, clients.read_subject, targets.of_digests:
+            with suppress(ValueError):
+                read(text)
+                return text
+        if targets.users(text):
+            return text
+        digests, rows = " ".join(targets.of_key(text)), self.get_queryset(request)
+        by_text, by_digest = (self.get_search_results(request, rows, q)[0] for q in (text, digests))
+        if by_text.exclude(pk__in=by_digest.values("pk")).exists():
+            return text
+        return " ".join(clients.find(text)[-1]).strip()

@@ -1,12 +1,18 @@
-"""What the client's page can do. Each action is a form, with a permission and a `run`."""
+"""What a client's page can do, and the history of it in the admin's log.
+
+Each action is a form, with a permission and a `run`.
+"""
 
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from django import forms
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.contenttypes.models import ContentType
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit import models
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import MAX_QUOTA, parse_duration
@@ -17,8 +23,10 @@ from django_throttlekit.policies import inventory
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime import current_runtime
 from django_throttlekit.support import client_status, clients, resets
-from django_throttlekit.support.clients import Client
+from django_throttlekit.support.clients import ClientProfile
 from django_throttlekit.support.targets import Target
+
+_HISTORY = 10  # the entries that a page shows
 
 
 class Done(NamedTuple):
@@ -33,17 +41,17 @@ class Action(forms.Form):
     permission: str
     frees = False  # whether an operator expects the client to get through afterwards
 
-    def __init__(self, client: Client, data: Any = None) -> None:
+    def __init__(self, client: ClientProfile, data: Any = None) -> None:
         super().__init__(data, auto_id=f"{type(self).__name__.lower()}_%s")
         self.client = client
 
     def run(self) -> Done:
-        """Called once the form is valid. Raises ValidationError or ValueError."""
+        """Do the action, once the form is valid. Raises ValidationError or ValueError."""
         raise NotImplementedError
 
 
 class Reset(Action):
-    """All of the client's counters, or those of one subject under one policy."""
+    """Resets all the client's counters, or those of one subject under one policy."""
 
     permission, frees = "reset_subject", True
     subject = forms.CharField(required=False, max_length=200)
@@ -85,7 +93,7 @@ class AddOverride(Action):
     )
     note = forms.CharField(label=_("Note"), required=False, max_length=1000)
 
-    def __init__(self, client: Client, data: Any = None) -> None:
+    def __init__(self, client: ClientProfile, data: Any = None) -> None:
         super().__init__(client, data)
         policies = inventory.in_force(current_runtime().loader.snapshot)
         names = dict.fromkeys(policy.name for policy in policies)
@@ -159,3 +167,24 @@ ACTIONS: dict[str, type[Action]] = {
     "grant": Grant,
     "erase": Erase,
 }
+
+
+def add_to_history(request: Any, subject: str, words: str) -> None:
+    """Log an action under the subject, and not the name, which an erasure would leave behind."""
+    LogEntry.objects.create(
+        user_id=request.user.pk,
+        content_type=_content_type(),
+        object_id=subject,
+        object_repr=subject,
+        action_flag=CHANGE,
+        change_message=words,
+    )
+
+
+def history_of(subject: str) -> list[LogEntry]:
+    entries = LogEntry.objects.filter(content_type=_content_type(), object_id=subject)
+    return list(entries.select_related("user").order_by("-pk")[:_HISTORY])
+
+
+def _content_type() -> ContentType:
+    return ContentType.objects.get_for_model(models.Client, for_concrete_model=False)

@@ -9,19 +9,18 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 
 from django_throttlekit import models
-from django_throttlekit.admin import history
 from django_throttlekit.admin.base import SinglePage
-from django_throttlekit.admin.client_actions import ACTIONS, Action
+from django_throttlekit.admin.client_actions import ACTIONS, Action, add_to_history, history_of
 from django_throttlekit.admin.links import page_url, subject_links
 from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import states
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.support import client_status, clients
-from django_throttlekit.support.client_status import Standing
-from django_throttlekit.support.clients import Client
+from django_throttlekit.support.client_status import ClientStatus
+from django_throttlekit.support.clients import ClientProfile
 from django_throttlekit.support.denial_reasons import wait_until
 from django_throttlekit.support.names import names
-from django_throttlekit.support.targets import Target
+from django_throttlekit.support.targets import Target, network_in
 
 _DENIALS, _PERIODS, _OVERRIDES = 10, 24, 50  # the most rows of each table
 
@@ -74,29 +73,33 @@ class ClientAdmin(SinglePage):
             form.add_error(None, getattr(error, "messages", None) or str(error))
             return False
         if done.changed:
-            history.note(request, form.client.subject, done.words)
+            add_to_history(request, form.client.subject, done.words)
         if done.added:
             self.log_addition(request, done.added, done.words)
         if done.deleted:
             self.log_deletions(request, [done.deleted])  # type: ignore[arg-type]
         after = client_status.of(form.client) if form.frees else None
-        still = after.sentences() if after and (after.holds or after.lockouts) else []
+        still = after.sentences() if after and (after.reasons or after.lockouts) else []
         level = messages.SUCCESS if done.changed and not still else messages.WARNING
         messages.add_message(request, level, " ".join([done.words, *still]))
         for warning in done.warnings:
             messages.warning(request, warning)
         return True
 
-    def _page(self, request: HttpRequest, client: Client, bound: dict[str, Action]) -> HttpResponse:
-        now = client_status.of(client)
+    def _page(
+        self, request: HttpRequest, client: ClientProfile, bound: dict[str, Action]
+    ) -> HttpResponse:
+        status = client_status.of(client)
         forms: dict[str, Any] = {
             name: bound[name] if name in bound else kind(client)
             for name, kind in ACTIONS.items()
             if _may(request, kind)
         }
-        own = [m for m in now.meters if m.is_quota and m.subject in {client.subject, *now.shared}]
+        own = [
+            u for u in status.usage if u.is_quota and u.subject in {client.subject, *status.shared}
+        ]
         if own and "grant" in forms:
-            with_quota = dict.fromkeys(meter.policy.name for meter in own)
+            with_quota = dict.fromkeys(usage.policy.name for usage in own)
             forms["grant"].fields["policy"].widget.choices = [(name, name) for name in with_quota]
         elif "grant" not in bound:
             forms.pop("grant", None)
@@ -104,34 +107,36 @@ class ClientAdmin(SinglePage):
             request,
             title=client.name,
             client=client,
-            standing=now,
-            sentences=now.sentences(),
+            status=status,
+            sentences=status.sentences(),
             forms=forms,
-            spent_quota=any(meter.is_quota and meter.used for meter in now.meters),
-            history=history.of(client.subject),
+            spent_quota=any(usage.is_quota and usage.used for usage in status.usage),
+            history=history_of(client.subject),
             all_denials=page_url(request, "denial", q=" ".join(client.target).strip()),
             may_open_overrides=page_url(request, "override"),
-            **_tables(request, now),
+            **_tables(request, status),
         )
 
 
-def _tables(request: HttpRequest, now: Standing) -> dict[str, object]:
-    client, denials = now.client, now.denials[:_DENIALS]
+def _tables(request: HttpRequest, status: ClientStatus) -> dict[str, object]:
+    client, denials = status.client, status.denials[:_DENIALS]
     periods = list(quotas.periods(client.subjects)[:_PERIODS])
-    related = editing.covering([*client.targets, *(Target(hold.subject) for hold in now.holds)])
-    if client.user or editing.network_in(client.subject):  # also those on a part of the client
+    related = editing.covering(
+        [*client.targets, *(Target(reason.subject) for reason in status.reasons)]
+    )
+    if client.user or network_in(client.subject):  # also those on a part of the client
         related |= models.Override.objects.filter(editing.search(client.subject))
     rules = list(related.order_by("-pk")[:_OVERRIDES])
     parts = client.subject.split("+") if "+tenant:" not in client.subject else []
-    rows: list[Any] = [*now.meters, *now.lockouts, *denials, *rules]
+    rows: list[Any] = [*status.usage, *status.lockouts, *denials, *rules]
     addresses = [f"ip:{denial.ip}" for denial in denials if denial.ip]
     links = subject_links(
         request, {*(row.subject for row in rows), *parts, *addresses}, client.typed
     )
     return {
         "parts": [links[part] for part in parts] if len(parts) > 1 else [],
-        "meters": [(m, links[m.subject], m.ends and wait_until(m.ends)) for m in now.meters],
-        "lockouts": [(hold, links[hold.subject]) for hold in now.lockouts],
+        "usage": [(u, links[u.subject], u.ends and wait_until(u.ends)) for u in status.usage],
+        "lockouts": [(reason, links[reason.subject]) for reason in status.lockouts],
         "overrides": [
             (row, links[row.subject], state, row.expires_at and editing.showable(row.expires_at))
             for row, state in zip(rules, states(rules), strict=True)

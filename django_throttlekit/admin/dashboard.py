@@ -85,7 +85,7 @@ class DashboardAdmin(SinglePage):
         sums = summaries.between(span.start, span.end, by_minute=period.bar < summaries.SPAN)
         counts = [c._replace(outcome="refused") if c.outcome in REFUSED else c for c in sums.counts]
         top = _top_subjects(span, sums.subjects)
-        nearest = list(quotas.present().filter(share__gt=0).order_by("-share")[:_TOP])
+        nearest = quotas.nearest(_TOP)
         links = subject_links(request, [*top, *(row.subject for row in nearest)])
         return self.render(
             request,
@@ -104,7 +104,7 @@ class DashboardAdmin(SinglePage):
 
 
 def _chart(span: Span, counts: list[Count], length: int) -> dict[str, Any]:
-    """Bars begin at round times, so the first and the last are cut short."""
+    """The chart's bars and totals. Bars begin at round times, so the outer two are cut short."""
     first, sums = span.start // length, dict[int, Counter[str]]()
     for count in counts:
         sums.setdefault(count.start // length, Counter())[count.outcome] += count.requests
@@ -139,7 +139,7 @@ def _by_policy(counts: list[Count], outcome: str) -> Counter[str]:
 
 
 def _policies(span: Span, counts: list[Count], period: Period) -> list[dict[str, Any]]:
-    """Those that denied the most come first, and then the busiest."""
+    """A row for each policy: those that denied the most come first, and then the busiest."""
     refused, flagged = _by_policy(counts, "refused"), _by_policy(counts, "flagged")
     seen = totals_report.lately(period.length)
     names = sorted(
@@ -158,7 +158,7 @@ def _policies(span: Span, counts: list[Count], period: Period) -> list[dict[str,
 
 
 def _top_subjects(span: Span, likely: Counter[str]) -> dict[str, Figure]:
-    """The summaries say who, and the rows say how many."""
+    """The most refused subjects. The summaries choose them, and the rows give exact counts."""
     chosen = [subject for subject, _requests in likely.most_common(_TOP)]
     rows = span.rows().filter(subject__in=chosen, outcome__in=REFUSED).values_list("subject")
     sums = rows.annotate(total=Sum("count")).order_by("-total", "subject")

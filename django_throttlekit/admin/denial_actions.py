@@ -10,8 +10,8 @@ from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin import history
 from django_throttlekit.admin.base import Page
+from django_throttlekit.admin.client_actions import add_to_history
 from django_throttlekit.audit import denial_search, export
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
@@ -25,7 +25,7 @@ from django_throttlekit.support.names import names
 from django_throttlekit.support.targets import Target, of_subject
 
 MAX_ACTED_ON = 1000
-_MAX_CHECKED = 10  # after a reset, so many clients are looked at for what still holds them
+_MAX_CHECKED = 10  # after a reset, so many clients are looked at for what still refuses them
 _NAMES_AT_ONCE = 500
 
 
@@ -58,7 +58,7 @@ class DenialActions(Page):
                 return
             for subject in {subject for subject, _counters in pairs}:
                 words = gettext("Reset their counters under the policy “%s”.") % policy
-                history.note(request, subject, words)
+                add_to_history(request, subject, words)
         if count := len({denial.subject for denial in chosen}):
             messages.success(
                 request, ngettext("Reset %d subject.", "Reset %d subjects.", count) % count
@@ -80,7 +80,7 @@ class DenialActions(Page):
                 continue
             blocks.append(block)
             (self.log_addition if created else self.log_change)(request, block, note)
-            history.note(request, subject, note)
+            add_to_history(request, subject, note)
         count = 0
         for block, state in zip(blocks, states(blocks), strict=True):
             if state.code == "in_force":
@@ -124,7 +124,7 @@ def _still_refused(chosen: list[Denial]) -> Iterator[str]:
             after = client_status.of(clients.load(Target(subject)))
         except ValueError:  # the row of denials for which there was no room
             continue
-        if after.holds or after.lockouts:
+        if after.reasons or after.lockouts:
             yield " ".join(after.sentences())
     if len(people) > _MAX_CHECKED:
         yield gettext("A block or another limit may still hold some. Each client's page says so.")

@@ -13,11 +13,15 @@ from django.utils.functional import cached_property
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import ReadOnlyPage
+from django_throttlekit.admin.base import ReadOnlyPage, SearchPage
 from django_throttlekit.admin.denial_actions import DenialActions
-from django_throttlekit.admin.filters import OutcomeFilter, PolicyFilter, SpanFilter, SpanForm
+from django_throttlekit.admin.denial_filters import (
+    OutcomeFilter,
+    PolicyFilter,
+    SpanFilter,
+    SpanForm,
+)
 from django_throttlekit.admin.links import subject_links
-from django_throttlekit.admin.search import SearchPage
 from django_throttlekit.audit import denial_search, export
 from django_throttlekit.models import Denial
 
@@ -30,7 +34,7 @@ else:
 
 
 class CappedPaginator(_Paginator):
-    """Counting a million rows takes longer than showing a page of them."""
+    """Stops counting at MAX_COUNTED, since a full count can take longer than the page."""
 
     @cached_property
     def _found(self) -> int:
@@ -110,7 +114,7 @@ class DenialAdmin(SearchPage, DenialActions, ReadOnlyPage):
 
 
 def _add_links(request: HttpRequest, rows: Iterable[Any]) -> None:
-    """For each row: its subject, and then its user and its address if they say something new."""
+    """Give each row links to its subject, and to its user and address where those differ."""
     every = [
         (row, (row.subject, denial_search.user_of(row), row.ip and f"ip:{row.ip}")) for row in rows
     ]

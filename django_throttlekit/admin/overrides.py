@@ -11,10 +11,10 @@ from django.utils import timezone
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit.admin.base import SearchPage
 from django_throttlekit.admin.editing import EditPage
 from django_throttlekit.admin.links import subject_links
 from django_throttlekit.admin.override_form import DOUBLE_CLICK, OverrideForm
-from django_throttlekit.admin.search import SearchPage
 from django_throttlekit.models import Override
 from django_throttlekit.overrides import editing, effects
 from django_throttlekit.overrides.effects import describe

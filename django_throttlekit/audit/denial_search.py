@@ -1,4 +1,4 @@
-"""Finding denials."""
+"""Queries for the denials of a client, or of whatever an operator has typed."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,11 +10,10 @@ from django.db import connections
 from django.db.models import Q
 
 from django_throttlekit.models import Denial
-from django_throttlekit.overrides.editing import network_in
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Network
 from django_throttlekit.support import targets
-from django_throttlekit.support.targets import Target
+from django_throttlekit.support.targets import Target, network_in
 
 FIELDS = (
     *("last_at", "first_at", "policy", "subject", "outcome", "count"),
@@ -41,7 +40,7 @@ def about_any(found: Iterable[Target]) -> Q:
 
 
 def search(text: str) -> Q:
-    """Whatever the text could be: an address, a user, a key's value, a subject or a policy."""
+    """The denials that match the text as an address, user, key's value, subject or policy."""
     text = text.strip().replace("\0", "")
     found = Q(policy=text) | Q(user=text) | Q(subject=text)
     for read in targets.of_address, targets.of_key, targets.of_digests, targets.of_subject:
@@ -51,7 +50,7 @@ def search(text: str) -> Q:
 
 
 def _from(network: Network) -> Q:
-    """Addresses are stored as text, so those of a network are found by how they start."""
+    """The denials from a network. Addresses are stored as text, so this goes by their start."""
     if network.num_addresses == 1:
         return Q(ip=str(network.network_address))
     mark, bits = (".", 8) if network.version == 4 else (":", 16)
@@ -72,5 +71,5 @@ def _starting_with(text: str) -> Q:
 
 
 def user_of(denial: Denial) -> str:
-    """The subject of its user, or "" if it has none."""
+    """The subject of a denial's user, or "" if it has none."""
     return subjects.of_user_id(denial.user) if denial.user else ""

@@ -28,7 +28,7 @@ def csv_chunks(header: Sequence[str], rows: Iterable[Iterable[object]]) -> Itera
 
 
 def local(time: datetime) -> datetime:
-    """With USE_TZ off, a time is local already."""
+    """A time in the current zone. With USE_TZ off, it is local already."""
     return timezone.localtime(time) if time.tzinfo else time
 
 

@@ -1,54 +1,108 @@
-"""Reading and changing what one subject has used, with no decision made."""
+"""A subject's counters: reading them without spending, adding to a quota, and resetting.
+
+`limiter.usage`, explain, a client's page, the dashboard and resets all read through this module.
+It takes limits and overrides from `plan`, so what they show is what a request would meet.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from django_throttlekit.conf import Config
 from django_throttlekit.core.decision import Usage
 from django_throttlekit.core.rates import Rate, longest
 from django_throttlekit.core.types import Charge, Op, Reading
 from django_throttlekit.engine.caller import Caller
-from django_throttlekit.engine.outcome import Applied, LimitStatus
+from django_throttlekit.engine.judge import judge
+from django_throttlekit.engine.outcome import NOT_ASKED, Applied, LimitStatus, Outcome
 from django_throttlekit.engine.pipeline import store
 from django_throttlekit.engine.plan import charge, plan
-from django_throttlekit.policies.binding import Binding
+from django_throttlekit.overrides.applying import rule_for
+from django_throttlekit.overrides.index import Rule
+from django_throttlekit.policies.binding import Binding, Bound
 from django_throttlekit.policies.options import whole
+from django_throttlekit.policies.policy import Policy
+from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.runtime import Runtime
+from django_throttlekit.stores.failover.failover import Result
 
 if TYPE_CHECKING:
     from django_throttlekit.models import QuotaUsage
+
+_AT_ONCE = 100  # a store call is made once it has this many counters
 
 
 class PlanFailed(ValueError):
     """The project's callable that gives a subject's rates has failed, and has been logged."""
 
 
-def usage(runtime: Runtime, caller: Caller, binding: Binding) -> list[Usage]:
-    # However the policy treats an outage, the stand-in and the ledger have the best figures.
+def applied(runtime: Runtime, caller: Caller, binding: Binding) -> list[Applied]:
+    """The policy as it applies to the caller now. Empty if it is off, or the caller is exempt."""
+    found = plan(runtime.config, runtime.loader.snapshot, caller, [binding]).applied
+    if any(one.failed for one in found):
+        raise PlanFailed(f"The callable that gives the rates of {binding.name!r} failed.")
+    return found
+
+
+def winning_override(
+    config: Config, snapshot: Snapshot, caller: Caller, policy: Policy
+) -> Rule | None:
+    """The override that decides for the caller under a policy, found without asking for rates."""
+    if not (index := snapshot.overrides):
+        return None
+    binding = Binding(policy, counts=False)
+    for violation in plan(config, snapshot, caller, [binding]).violations:
+        if violation.refuses:
+            return violation.rule
+    if caller.client.exempt:
+        return None
+    return rule_for(index, caller, "", Bound(binding, policy, index), caller.identify(policy))
+
+
+def read(runtime: Runtime, groups: Iterable[Sequence[Charge]]) -> Iterator[list[LimitStatus]]:
+    """The statuses of each group of charges. A penalty must be in the group of its rates."""
+    batch: list[Sequence[Charge]] = []
+    for group in groups:
+        batch.append(group)
+        if sum(map(len, batch)) >= _AT_ONCE:
+            yield from _read_at_once(runtime, batch)
+            batch = []
+    yield from _read_at_once(runtime, batch)
+
+
+def _read_at_once(runtime: Runtime, groups: list[Sequence[Charge]]) -> list[list[LimitStatus]]:
+    # In an outage the fallback and the ledger have the best figures, whatever the policy's mode.
     charges = [
-        each._replace(limit=replace(each.limit, on_store_error="local"))
-        for each in _rates(runtime, caller, binding)
+        each._replace(group=number, limit=replace(each.limit, on_store_error="local"))
+        for number, group in enumerate(groups)
+        for each in group
     ]
-    if not (charges and runtime.config.enabled):
-        return []
-    result = store(runtime, Op.LOOK, charges)
+    result, statuses = _look(runtime, charges), [list[LimitStatus]() for _ in groups]
+    for each, reading in zip(result.charges, result.readings, strict=True):
+        statuses[each.group].append(LimitStatus(each, reading, result.now))
+    return statuses
+
+
+def preview(
+    runtime: Runtime, caller: Caller, bindings: Sequence[Binding], earlier: Outcome
+) -> Outcome:
+    """What `decide` would say. Unlike a peek, it reads the counters of a refused request too."""
+    planned = plan(runtime.config, runtime.loader.snapshot, caller, bindings, earlier)
+    outcome = judge(planned, _look(runtime, planned.charges), earlier)
+    return outcome._replace(refusal=earlier.refusal or outcome.refusal)
+
+
+def _look(runtime: Runtime, charges: Sequence[Charge]) -> Result:
+    result = store(runtime, Op.LOOK, charges) if charges else NOT_ASKED
     readings = map(partial(_or_by_ledger, runtime), result.charges, result.readings)
-    return [
-        Usage(
-            rate=str(Rate(each.limit.quota, each.limit.window)),
-            limit=LimitStatus(each, reading, result.now).capacity,
-            used=reading.used,
-            remaining=reading.remaining,
-            reset_at=reading.reset / 1000,
-        )
-        for each, reading in zip(result.charges, readings, strict=True)
-    ]
+    return result._replace(readings=list(readings))
 
 
 def _or_by_ledger(runtime: Runtime, charge: Charge, reading: Reading) -> Reading:
-    """A store that is too contended to answer gives a reading with no balance."""
+    """Fill in a quota's reading from the ledger, if the store was too contended to give it."""
     if reading.balance or not charge.limit.is_quota:
         return reading
     balance = runtime.ledger.balance(charge)
@@ -56,6 +110,22 @@ def _or_by_ledger(runtime: Runtime, charge: Charge, reading: Reading) -> Reading
     return reading._replace(
         used=balance.used, remaining=left, reset=charge.ends.end, balance=balance
     )
+
+
+def usage(runtime: Runtime, caller: Caller, binding: Binding) -> list[Usage]:
+    """What the subject has used of each rate, the shortest first."""
+    charges = _rates(runtime, caller, binding)
+    [statuses] = read(runtime, [charges if runtime.config.enabled else []])
+    return [
+        Usage(
+            rate=str(Rate(status.charge.limit.quota, status.charge.limit.window)),
+            limit=status.capacity,
+            used=status.reading.used,
+            remaining=status.reading.remaining,
+            reset_at=status.reading.reset / 1000,
+        )
+        for status in statuses
+    ]
 
 
 def quotas(runtime: Runtime, caller: Caller, binding: Binding) -> list[Charge]:
@@ -66,6 +136,7 @@ def quotas(runtime: Runtime, caller: Caller, binding: Binding) -> list[Charge]:
 def grant(
     runtime: Runtime, caller: Caller, binding: Binding, amount: int, reference: str | None
 ) -> bool:
+    """Add to the subject's longest quota. False for a repeated reference."""
     if not (found := quotas(runtime, caller, binding)):
         raise ValueError(
             f"The policy {binding.name!r} gives this subject no quota to add to. "
@@ -75,7 +146,7 @@ def grant(
 
 
 def add_to(runtime: Runtime, quota: Charge, amount: int, reference: object) -> QuotaUsage | None:
-    """Gives the quota's row, or None for a repeated reference."""
+    """Add to a quota, and give its row, or None for a repeated reference."""
     try:
         amount = whole(amount, 1)
     except ValueError as error:
@@ -86,31 +157,24 @@ def add_to(runtime: Runtime, quota: Charge, amount: int, reference: object) -> Q
 
 
 def reset(runtime: Runtime, caller: Caller, binding: Binding) -> bool:
-    """Under every tier and rate that the policy is known to have."""
+    """Forget the subject's counters, under every tier and rate that the policy is known by."""
     charges = []
-    for one in _applied(runtime, caller, binding):
+    for one in applied(runtime, caller, binding):
         limits = {x.counter: x for x in (*one.policy.known_limits(), *one.limits)}
         charges += [charge(one, limit) for limit in limits.values()]
     return forget(runtime, charges)
 
 
 def forget(runtime: Runtime, charges: list[Charge]) -> bool:
-    """False if the store or the ledger could not be reached."""
+    """Reset these charges' counters. False if the store or the ledger could not be reached."""
     windows = [each for each in charges if not each.limit.is_quota]
     done = not windows or runtime.stores.reset(windows)
     quotas = [each for each in charges if each.limit.is_quota]
     return (not quotas or runtime.ledger.reset(quotas)) and done
 
 
-def _applied(runtime: Runtime, caller: Caller, binding: Binding) -> list[Applied]:
-    applied = plan(runtime.config, runtime.loader.snapshot, caller, [binding]).applied
-    if any(one.failed for one in applied):
-        raise PlanFailed(f"The callable that gives the rates of {binding.name!r} failed.")
-    return applied
-
-
 def _rates(runtime: Runtime, caller: Caller, binding: Binding) -> list[Charge]:
     """A charge for each rate, the shortest first."""
-    applied = _applied(runtime, caller, binding)
-    charges = [charge(one, limit) for one in applied for limit in one.limits if limit.is_rate]
+    found = applied(runtime, caller, binding)
+    charges = [charge(one, limit) for one in found for limit in one.limits if limit.is_rate]
     return sorted(charges, key=lambda each: longest(each.limit.window))

@@ -1,4 +1,4 @@
-"""The login guard's counts of a user, for operators."""
+"""What explain, a client's page and resets need to know of the login guard."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -32,7 +32,7 @@ def login_path() -> str | None:
 
 
 def is_login(request: Any) -> bool:
-    """Whether its view is known to check passwords: by its name, or by a denial of the guard's."""
+    """Whether a request's view checks passwords, going by its name or by the guard's denials."""
     if not (match := request.resolver_match):
         return False
     if request.method == "POST" and (request.path == login_path() or match.url_name == "login"):
@@ -42,7 +42,7 @@ def is_login(request: Any) -> bool:
 
 
 def attempt(request: Any, name: str) -> Attempt | None:
-    """A login by this name from a browser that is not known, which is yet to be charged."""
+    """An uncharged login attempt by this name, from an unknown browser. None with no guard."""
     if not is_guarded():
         return None
     return Attempt(current_runtime(), request, [names.tidy(name)] if name else [])
@@ -73,12 +73,12 @@ def is_abandoned(policy: str, subject: str) -> bool:
 def has_new_password(subject: str) -> bool:
     """Whether a new password has cleared this name's counts under `login:client` within an hour."""
     wanted = [(subject, account_state.FREED), (subject, account_state.FORGOTTEN)]
-    now, marks = account_state.read(current_runtime(), wanted)
-    return all(mark.at > now - HOUR for mark in marks)
+    now, states = account_state.read(current_runtime(), wanted)
+    return all(state.at > now - HOUR for state in states)
 
 
 def _accounts_in(subject: str) -> list[tuple[str, str]]:
-    """Each name's subject, with its tenant or ""."""
+    """The parts of a subject that are typed names, each with the subject's tenant or ""."""
     parts = subject.split("+")
     tenant = parts[-1] if parts[-1].startswith("tenant:") else ""
     return [(part, tenant) for part in parts if part.startswith("field:")]

@@ -1,4 +1,4 @@
-"""What the subcommands share: printing, and the flags that name a client."""
+"""What the subcommands share: printing, the flags that name a client, and a check of the store."""
 
 import json
 from argparse import ArgumentParser
@@ -9,6 +9,8 @@ from django.core.management.base import OutputWrapper
 from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.translation import gettext as _
 
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.stores.embedded import EmbeddedStore
 from django_throttlekit.support import targets
 
 Options = dict[str, Any]
@@ -25,7 +27,7 @@ class Subcommand:
         """Add its own flags."""
 
     def handle(self, options: Options) -> None:
-        """A ValueError becomes a one-line message."""
+        """Run the subcommand. A ValueError becomes a one-line message."""
         raise NotImplementedError
 
     def show(self, data: object, lines: Iterable[str]) -> None:
@@ -74,3 +76,10 @@ def read(flag: str, reader: Callable[..., int], text: str, *bounds: int) -> int:
         return reader(text, *bounds)
     except ValueError as error:
         raise ValueError(f"{flag} {text!r}: {error}") from None
+
+
+def require_the_workers_store() -> None:
+    """Refuse to run as another system user, whose embedded store no worker uses."""
+    store = current_runtime().stores.primary.store
+    if isinstance(store, EmbeddedStore) and (fault := store.foreign_file()):
+        raise ValueError(fault)

@@ -18,42 +18,24 @@ from django_throttlekit.errors import unknown
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.overrides.index import RATE
 from django_throttlekit.policies import inventory
-from django_throttlekit.policies.addresses import Network, network_subject, parse_network
+from django_throttlekit.policies.addresses import Network
 from django_throttlekit.policies.editing.listing import stored_snapshot
 from django_throttlekit.runtime import current_runtime
 from django_throttlekit.runtime.edit_lock import turn
-from django_throttlekit.support import instances, targets
-from django_throttlekit.support.targets import Target
+from django_throttlekit.support import targets
+from django_throttlekit.support.names import instances_of
+from django_throttlekit.support.targets import Target, network_in, widening
 
 
 class Saved(NamedTuple):
     override: Override
-    created: bool  # if not, one that said the same was there, and now has the later end
+    created: bool  # False if an equal override existed, which now has the later of the two ends
 
 
 def naming(target: Target) -> Q:
+    """The overrides whose subject or alias is the target's."""
     names = [name for name in target if name]
     return Q(subject__in=names) | Q(alias__in=names)
-
-
-def network_in(subject: str) -> Network | None:
-    """The address or network that a subject is, if it is one."""
-    with suppress(ValueError):
-        return parse_network(subject[3:]) if subject.startswith("ip:") else None
-    return None
-
-
-def widening(subject: str) -> list[str]:
-    """A subject, and then each that takes it in: its parts, and ever wider networks."""
-    found = [subject]
-    parts = subject.split("+")
-    for part in sorted(parts, key=lambda part: (part.startswith("ip:"), part.startswith("user:"))):
-        if network := network_in(part):
-            lengths = range(network.prefixlen, -1, -1)
-            found += [network_subject(network.supernet(new_prefix=n)) for n in lengths]
-        elif not (part.startswith("user:") and parts[-1].startswith("tenant:")):
-            found.append(part)  # within a tenant, the same ID is somebody else
-    return list(dict.fromkeys(found))
 
 
 def covering(found: Iterable[Target]) -> QuerySet[Override]:
@@ -102,23 +84,23 @@ def policy_name(text: str) -> str:
 
 
 def showable(end: datetime) -> datetime:
-    """An end on the last day of the year 9999 is brought forward until every zone has its date."""
+    """Bring an end on the last day of the year 9999 forward, so that every zone can show it."""
     if settings.USE_TZ:
         return min(end, datetime(9999, 12, 31, 9, 59, tzinfo=UTC))
     return min(end, datetime(9999, 12, 30))
 
 
 def _is_nobody(subject: str) -> bool:
-    """Whether it names a user or an instance that does not exist."""
+    """Whether a subject names a user or an instance that does not exist."""
     kind = subject.partition(":")[0]
     known = kind == "user" or kind in {model._meta.label_lower for model in apps.get_models()}
-    if not known or "+" in subject or instances.find([subject]):
+    if not known or "+" in subject or instances_of([subject]):
         return False
     return not Denial.objects.filter(subject=subject).exists()  # a token's user may have no row
 
 
 def validate(override: Override, before: Override | None = None) -> None:
-    """Tidy an override, or raise all that is wrong. What it has kept from `before` may stay."""
+    """Tidy an override, or raise all that is wrong. Values kept from `before` are not checked."""
     errors, before = {}, before or Override()
     if override.subject != before.subject and _is_nobody(override.subject):
         errors["subject"] = _("%s does not exist. Check the ID.") % override.subject
@@ -173,7 +155,7 @@ def put(
 
 
 def add(new: Override) -> Saved:
-    """Save a valid override. The effect is that of a new row, but no row says the same twice."""
+    """Save a valid override. If an equal one exists, it is extended and no row is added."""
     with turn():
         rivals = Override.objects.live().filter(naming(Target(new.subject, new.alias)))
         rows = list(rivals.filter(policy=new.policy).order_by("-pk"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from math import inf
 from typing import Literal, NamedTuple
 
 from django.utils.translation import gettext as _
@@ -9,16 +10,19 @@ from django.utils.translation import gettext_lazy
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.rates import parse_rates
+from django_throttlekit.engine.counters import winning_override
 from django_throttlekit.models import Override
 from django_throttlekit.overrides import editing
-from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, Rule, check
-from django_throttlekit.overrides.precedence import choose
-from django_throttlekit.policies import inventory
+from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex, Rule, check
+from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.policies.editing.listing import stored_snapshot
 from django_throttlekit.policies.policy import Policy
+from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.runtime import current_runtime
-from django_throttlekit.support import instances
-from django_throttlekit.support.targets import Target
+from django_throttlekit.support.client_usage import OTHER_POLICIES
+from django_throttlekit.support.names import unknown_models
+from django_throttlekit.support.synthetic_request import SyntheticCaller
+from django_throttlekit.support.targets import Target, network_in, widening
 from django_throttlekit.web import waits
 
 Code = Literal["in_force", "shadowed", "idle", "expired", "invalid"]
@@ -29,12 +33,11 @@ _LABELS = {
     "expired": gettext_lazy("Expired"),
     "invalid": gettext_lazy("Invalid, and skipped"),
 }
-_ORDINARY = Policy.build("*", {"rate": None}, "")  # stands for those that no override names
 
 
 class State(NamedTuple):
     code: Code
-    notes: Sequence[str] = ()  # why, or how it does less than it reads
+    notes: Sequence[str] = ()  # why it has this state, or how it does less than it seems to say
 
     @property
     def label(self) -> str:
@@ -57,15 +60,13 @@ def states(rows: Sequence[Override]) -> list[State]:
             check(rule := other.rule())
             for name in {rule.subject, rule.alias} - {""}:
                 by_name.setdefault(name, []).append(rule)
-    for rules in by_name.values():
-        rules.sort(key=lambda rule: (not rule.policy, -rule.pk))
 
     found = []
     for row in rows:
-        names = [*editing.widening(row.subject), row.alias]
+        names = [*widening(row.subject), row.alias]
         rules = list(dict.fromkeys(rule for name in names for rule in by_name.get(name, ())))
         under = [policy for policy in policies if row.policy in ("", policy.name)]
-        found.append(_unused(row.rule(), under, off) or _among(row.rule(), rules, under))
+        found.append(_unused(row.rule(), under, off) or _among(snapshot, row.rule(), rules, under))
     return found
 
 
@@ -82,7 +83,7 @@ def still_blocked(found: Sequence[Target]) -> list[str]:
 
 
 def describe(rule: Rule) -> str:
-    """Such as "block ip:203.0.113.0/24 (all policies), with no end"."""
+    """A rule in words, such as "block ip:203.0.113.0/24 (all policies), with no end"."""
     until = _("with no end")
     if rule.expires:
         seconds = (rule.expires - clock.now()) / 1000
@@ -99,7 +100,7 @@ def _unused(rule: Rule, under: list[Policy], off: set[str]) -> State | None:
         return State("invalid", [str(error)])
     if rule.expires and rule.expires <= clock.now():
         return State("expired")
-    network, exempt = editing.network_in(rule.subject), current_runtime().config.exempt
+    network, exempt = network_in(rule.subject), current_runtime().config.exempt
     if network and any(network[0] in each and network[-1] in each for each in exempt):
         reason = _("The address is in the setting EXEMPT, which beats every override.")
     elif rule.policy in off:
@@ -128,42 +129,47 @@ def _fits(rule: Rule, policy: Policy) -> bool:
         return False
 
 
-def _among(rule: Rule, rules: list[Rule], under: list[Policy]) -> State:
-    """`rules` are those that cover its subject, most specific first, and it is one of them."""
-    policy = under[0] if rule.policy else _ORDINARY
-    if winner := _overruling(rule, rules, policy):
+def _among(snapshot: Snapshot, rule: Rule, rules: list[Rule], under: list[Policy]) -> State:
+    """The state of a rule among all the `rules` that cover its subject, which include it."""
+    policy = under[0] if rule.policy else OTHER_POLICIES
+    if winner := _overruling(snapshot, rule, rules, policy):
         return State("shadowed", [_("Another override wins: %s.") % describe(winner)])
-    notes = list(_limits(rule, under))
+    notes = list(_caveats(rule, under))
     named = {other.policy for other in rules}
     for each in {p.name: p for p in under if p.name in named and not rule.policy}.values():
-        if winner := _overruling(rule, rules, each):
+        if winner := _overruling(snapshot, rule, rules, each):
             notes.append(_("On one policy, another override still wins: %s.") % describe(winner))
     others = [other for other in rules if other.pk != rule.pk]
-    beneath = choose(others, policy, clock.now())
+    beneath = _winner(snapshot, rule, others, policy)
+    outlasting = [other for other in others if (other.expires or inf) > (rule.expires or inf)]
     if beneath and beneath.action == rule.action == BLOCK:
         notes.append(_("Another block holds too: %s.") % describe(beneath))
-    elif rule.expires and (after := choose(others, policy, rule.expires)):
+    elif after := _winner(snapshot, rule, outlasting, policy):
         notes.append(_("When this ends, another override applies again: %s.") % describe(after))
     return State("in_force", notes)
 
 
-def _overruling(rule: Rule, rules: list[Rule], policy: Policy) -> Rule | None:
+def _overruling(snapshot: Snapshot, rule: Rule, rules: list[Rule], policy: Policy) -> Rule | None:
     """The rule that applies under a policy in this one's place. One block is as good as another."""
-    now = clock.now()
-    winner, everywhere = choose(rules, policy, now), choose(rules, None, now)
-    blocks_anyway = policy.dry_run or rule.subject.startswith("user:")
-    if everywhere and everywhere.action == BLOCK and blocks_anyway:
-        winner = everywhere
+    winner = _winner(snapshot, rule, rules, policy)
     if not winner or winner.pk == rule.pk or winner.action == rule.action == BLOCK:
         return None
     return winner
 
 
-def _limits(rule: Rule, under: list[Policy]) -> Iterator[str]:
-    """How a rule that is in force does less, or more, than it reads."""
+def _winner(snapshot: Snapshot, about: Rule, rules: list[Rule], policy: Policy) -> Rule | None:
+    """The rule that the engine would apply to the subject of `about`, if only `rules` existed."""
+    runtime, subject = current_runtime(), subjects.join(filter(None, [about.subject, about.alias]))
+    caller = SyntheticCaller.counted_as(runtime.addressing, subject)
+    among = snapshot.with_overrides(OverrideIndex(rules))
+    return winning_override(runtime.config, among, caller, policy)
+
+
+def _caveats(rule: Rule, under: list[Policy]) -> Iterator[str]:
+    """Sentences on how a rule that is in force does less, or more, than it seems to say."""
     if rule.subject.startswith("user:") and rule.action != BLOCK:
         yield from _without_user(rule, under)
-    for label in instances.unknown_models(rule.subject):
+    for label in unknown_models(rule.subject):
         yield _("No model is called %s, so this covers nobody. Check the spelling.") % label
     if rule.subject.startswith(("key:", "field:")):
         under = [policy for policy in under if any(key.spec.counts_by_value for key in policy.keys)]
@@ -192,7 +198,7 @@ def _limits(rule: Rule, under: list[Policy]) -> Iterator[str]:
 
 
 def _without_user(rule: Rule, under: list[Policy]) -> Iterator[str]:
-    """Where an allow or a rate for a user may not arrive, since nothing there loads the user."""
+    """Sentences on the policies that a user's allow or rate may miss, as they load no user."""
     blind = [p for p in under if not (p.needs_user or p.hooks or p.guards_credentials)]
     if blind and not rule.policy:
         yield _(

@@ -1,6 +1,6 @@
-"""The quotas of a subject that is given as text, as the ledger and the denials show it.
+"""What operators do with quotas: list, grant, reset and erase.
 
-Each refusal is a ValueError.
+Subjects are given as text, as the ledger shows them. What cannot be done raises a ValueError.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,11 +12,10 @@ from django.utils.translation import gettext as _
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
-from django_throttlekit.core.types import Charge, Op
+from django_throttlekit.core.types import Charge
 from django_throttlekit.engine import counters
-from django_throttlekit.engine.caller import Caller, Identity
+from django_throttlekit.engine.caller import Identity
 from django_throttlekit.engine.outcome import Applied
-from django_throttlekit.engine.pipeline import store
 from django_throttlekit.engine.plan import charge
 from django_throttlekit.errors import unknown
 from django_throttlekit.models.ledger import QuotaGrant, QuotaNotice, QuotaUsage
@@ -27,7 +26,9 @@ from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import rows
 from django_throttlekit.runtime import Runtime, ready_runtime
-from django_throttlekit.support import instances, members, targets
+from django_throttlekit.support import client_usage, targets
+from django_throttlekit.support.names import instances_of
+from django_throttlekit.support.synthetic_request import SyntheticCaller
 
 FIELDS = (
     *("starts_at", "ends_at", "policy", "subject", "name"),
@@ -49,11 +50,43 @@ def present(subject: str | Iterable[str] | None = None, policy: str = "") -> Que
     return periods(subject, policy).filter(starts_at__lte=now, ends_at__gt=now)
 
 
+def nearest(count: int) -> list[QuotaUsage]:
+    """The present periods with the largest share used, each with its limit as it is now.
+
+    A row has the limit of its latest charge, which an upgrade may have changed since.
+    """
+    runtime, found = ready_runtime(), []
+    fullest = list(present().filter(share__gt=0).order_by("-share")[: 2 * count])
+    in_force = inventory.in_force(runtime.loader.snapshot)
+    instances = instances_of(row.subject for row in fullest)
+    for row in fullest:
+        named = [policy for policy in in_force if policy.name == row.policy]
+        # With no TIER setting, code may have passed the tier, and then only the row knows it.
+        if len(named) == 1 and (runtime.config.tier or not named[0].tiers):
+            limits = _present_limits(runtime, named[0], row, instances.get(row.subject))
+            if not limits:
+                continue
+            row.limit = limits.get(_charge_of(row).limit.counter, row.limit)
+            row.share = row.used_since_reset / max(row.limit + row.granted, 1)
+        found.append(row)
+    return sorted(found, key=lambda row: -row.share)[:count]
+
+
+def _present_limits(
+    runtime: Runtime, policy: Policy, row: QuotaUsage, instance: object
+) -> dict[str, int]:
+    """The size of each quota that the policy now gives the row's subject, by counter."""
+    user = instance if row.subject.startswith("user:") else None
+    lookup = client_usage.Lookup(policy, row.subject, user, instance, periods=[row])
+    limits = [counter.charge.limit for counter in client_usage.counters_of(runtime, lookup)]
+    return {limit.counter: limit.capacity for limit in limits if limit.is_quota}
+
+
 def records(found: QuerySet[QuotaUsage]) -> Iterator[dict[str, object]]:
     """The `FIELDS` of each row. `name` is that of the subject's user or model instance."""
     coming = found.iterator()
     while batch := list(islice(coming, _NAMES_AT_ONCE)):
-        named = instances.find(row.subject for row in batch)
+        named = instances_of(row.subject for row in batch)
         for row in batch:
             name = str(named.get(row.subject, ""))
             yield {field: name if field == "name" else getattr(row, field) for field in FIELDS}
@@ -65,8 +98,8 @@ def subjects_of(user: object, policy: str = "") -> set[str]:
     return {
         who.subject
         for found in inventory.in_force(runtime.loader.snapshot)
-        if policy in ("", found.name) and members.has_callable_key(found)
-        if periods(policy=found.name).exists() and (who := members.counted_as(runtime, found, user))
+        if policy in ("", found.name) and _has_callable_key(found)
+        if periods(policy=found.name).exists() and (who := _counted_as(runtime, found, user))
     }
 
 
@@ -87,7 +120,7 @@ def grant(
     runtime, quotas = ready_runtime(), []
     for found in _policies(runtime, policy):
         who = Identity(subject, [] if value is None else [value])
-        if not exact and members.has_callable_key(found):
+        if not exact and _has_callable_key(found):
             who = _as_member(runtime, found, subject) or who
         elif value is not None and len(found.keys) == 1:  # as this key spells the value
             who = who._replace(
@@ -146,22 +179,6 @@ def erase(subject: str) -> int:
     return deleted
 
 
-class _Named(Caller):
-    """A caller whose subject is known already."""
-
-    def __init__(self, runtime: Runtime, subject: str, values: Sequence[object]) -> None:
-        super().__init__(runtime.addressing)
-        self._identity = Identity(subject, values)
-
-    cost = 0
-
-    def identify(self, policy: Policy) -> Identity:
-        return self._identity
-
-    def user(self) -> str | None:
-        return next(filter(None, map(subjects.of_user, self._identity.values)), None)
-
-
 def _policies(runtime: Runtime, name: str) -> list[Policy]:
     in_force = inventory.in_force(runtime.loader.snapshot)
     if not (found := [policy for policy in in_force if policy.name == name]):
@@ -170,7 +187,7 @@ def _policies(runtime: Runtime, name: str) -> list[Policy]:
 
 
 def _check_is_counted(policy: Policy, subject: str, value: object) -> None:
-    """A grant to a subject that no request has would be paid for, and lost."""
+    """Refuse a grant to a subject that no request has, since it would be paid for and lost."""
     kinds, is_user = {key.kind for key in policy.keys}, subject.startswith("user:")
     routed = policy.paths or policy.views
     if kinds == {"user"} and isinstance(value, str) and targets.users(value):
@@ -187,11 +204,21 @@ def _check_is_counted(policy: Policy, subject: str, value: object) -> None:
         raise ValueError(reason % policy.name)
 
 
+def _has_callable_key(policy: Policy) -> bool:
+    return any(key.hook for key in policy.keys)
+
+
+def _counted_as(runtime: Runtime, policy: Policy, user: object) -> Identity | None:
+    """Whom a callable key makes of a user, such as their team. None if it needs more than that."""
+    who = SyntheticCaller(runtime.addressing, user).identify(policy)
+    return None if who.missing else who
+
+
 def _as_member(runtime: Runtime, policy: Policy, subject: str) -> Identity | None:
-    """Whom the key makes of a user. None if the subject is to be taken as it is."""
-    if not (subject.startswith("user:") and (user := instances.find([subject]).get(subject))):
+    """Whom a grant to a user goes to. None if the subject is to be taken as it is."""
+    if not (subject.startswith("user:") and (user := instances_of([subject]).get(subject))):
         return None
-    who = members.counted_as(runtime, policy, user)
+    who = _counted_as(runtime, policy, user)
     if not (who or periods(subject, policy.name).exists()):
         reason = _(
             "The key of %(policy)r does not tell whom %(user)s is counted as. Name that subject, "
@@ -210,7 +237,10 @@ def _quotas(
         values = _values(policy, plain)
     needs_request = isinstance(policy.rate, Hook) or bool(policy.tiers and runtime.config.tier)
     if not (needs_request or (policy.plan and not values)):
-        return counters.quotas(runtime, _Named(runtime, plain, values), Binding(policy))
+        user = next(filter(subjects.of_user, values), None)
+        caller = SyntheticCaller.counted_as(runtime.addressing, plain, user, values)
+        caller.cost = 0
+        return counters.quotas(runtime, caller, Binding(policy))
     # The latest charge did have a request. After a change of billing date, it made the last row.
     latest = {row.counter: row for row in present(subject, policy.name).order_by("pk")}
     if latest:
@@ -224,7 +254,7 @@ def _quotas(
 def _values(policy: Policy, subject: str) -> list[object]:
     """The values of a subject's key, or none if any part of it cannot be turned back."""
     parts = subject.split("+")
-    known: dict[str, object] = {subjects.GLOBAL: None, **instances.find(parts)}
+    known: dict[str, object] = {subjects.GLOBAL: None, **instances_of(parts)}
     for key, part in zip(policy.keys, parts, strict=False):
         if key.kind == "ip" and part.startswith("ip:"):  # else it stands in for a missing value
             with suppress(ValueError):
@@ -233,7 +263,8 @@ def _values(policy: Policy, subject: str) -> list[object]:
 
 
 def _is_used(runtime: Runtime, quota: Charge) -> bool:
-    return any(reading.used for reading in store(runtime, Op.LOOK, [quota]).readings)
+    [statuses] = counters.read(runtime, [[quota]])
+    return any(status.reading.used for status in statuses)
 
 
 def _charge_of(row: QuotaUsage) -> Charge:

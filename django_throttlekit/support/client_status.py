@@ -14,8 +14,6 @@ from django_throttlekit.core.rates import DAY
 from django_throttlekit.logins import operations as logins
 from django_throttlekit.logins.policies import ACCOUNT, CLIENT
 from django_throttlekit.models import Denial, QuotaUsage
-from django_throttlekit.overrides import precedence
-from django_throttlekit.overrides.editing import network_in
 from django_throttlekit.overrides.index import BLOCK
 from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.policies.keys import Key
@@ -23,39 +21,42 @@ from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime import Runtime, current_runtime
 from django_throttlekit.support import client_usage
-from django_throttlekit.support.client_usage import Meter, Question
-from django_throttlekit.support.clients import Client
-from django_throttlekit.support.denial_reasons import Hold
+from django_throttlekit.support.client_usage import LimitUsage, Lookup
+from django_throttlekit.support.clients import ClientProfile
+from django_throttlekit.support.denial_reasons import DenialReason
 from django_throttlekit.support.names import names
+from django_throttlekit.support.targets import network_in
 from django_throttlekit.web import urls
 
 _DENIALS, _ADDRESSES, _LOCKOUTS = 100, 5, 10  # the most recent of each that are looked at
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
-    client: Client
-    holds: list[Hold]  # their own first, and of those the longest
-    meters: list[Meter]
+class ClientStatus:
+    """All that a client's page says about the present."""
+
+    client: ClientProfile
+    reasons: list[DenialReason]  # their own first, and of those the longest
+    usage: list[LimitUsage]
     shared: set[str]  # the subjects of their organisations
     denials: list[Denial]  # the newest first
     # Addresses that are locked out of signing in. Nothing says whether a user is at one of them.
-    lockouts: list[Hold]
+    lockouts: list[DenialReason]
     failed_logins: int  # if they are enough for a lockout, at an address that no denial has named
     exempt: bool
     store_down: bool
-    closed: list[str]  # the policies that refuse every request while it is
+    closed: list[str]  # the policies that refuse every request because the store is down
 
     def sentences(self) -> list[str]:
-        """The first says whether they are refused now."""
+        """The status in words. The first sentence says whether the client is refused now."""
         name, said = self.client.name, list[str]()
-        for hold in self.holds:
-            place = self._place(hold)
+        for reason in self.reasons:
+            place = self._place(reason)
             sentence = _("%(name)s is refused now %(place)s%(how)s.")
             if said:
                 sentence = _("They are also refused %(place)s%(how)s.")
-            sentence %= {"name": name, "place": place and f"{place} ", "how": hold.words()}
-            said.append(f"{sentence} {hold.note()}".strip())
+            sentence %= {"name": name, "place": place and f"{place} ", "how": reason.words()}
+            said.append(f"{sentence} {reason.note()}".strip())
         if self.exempt:
             return [_("%s is exempt from every limit.") % name]
         if self.store_down:
@@ -65,7 +66,7 @@ class Standing:
             sentence = _("%(name)s is refused now if they sign in from %(address)s, %(how)s.")
             if said:
                 sentence = _("They are also refused if they sign in from %(address)s, %(how)s.")
-            first, *others = dict.fromkeys(hold.subject[3:] for hold in self.lockouts)
+            first, *others = dict.fromkeys(reason.subject[3:] for reason in self.lockouts)
             said.append(
                 sentence % {"name": name, "address": first, "how": self.lockouts[0].words()}
             )
@@ -80,11 +81,11 @@ class Standing:
             return [sentence % {"name": name, "count": self.failed_logins}]
         return said or [_("%s is not refused now.") % name]
 
-    def _place(self, hold: Hold) -> str:
-        """Where a hold is, if it is not on all their requests."""
-        if hold.subject == subjects.GLOBAL and not self.client.owns(hold.subject):
+    def _place(self, reason: DenialReason) -> str:
+        """Where a reason applies, such as "at 192.0.2.1". Blank if it is on all their requests."""
+        if reason.subject == subjects.GLOBAL and not self.client.owns(reason.subject):
             return _("with everybody else")
-        parts = [part for part in hold.subject.split("+") if part not in self.client.subjects]
+        parts = [part for part in reason.subject.split("+") if part not in self.client.subjects]
         if addresses := [part[3:] for part in parts if part.startswith("ip:")]:
             return _("at %s") % addresses[0]
         if parts and network_in(self.client.subject):
@@ -92,7 +93,7 @@ class Standing:
         return ""
 
 
-def of(client: Client) -> Standing:
+def of(client: ClientProfile) -> ClientStatus:
     runtime = current_runtime()
     in_force = inventory.in_force(runtime.loader.load()) if runtime.config.enabled else []
     recent = list(client.denials()[:_DENIALS])
@@ -101,24 +102,26 @@ def of(client: Client) -> Standing:
         addresses = [client.subject]
     else:
         seen = filter(None, (network_in(f"ip:{denial.ip}") for denial in recent if denial.ip))
-        counted = (runtime.addressing.at(address.network_address).subject for address in seen)
-        addresses = list(dict.fromkeys(counted))[:_ADDRESSES]
+        as_counted = (runtime.addressing.at(address.network_address).subject for address in seen)
+        addresses = list(dict.fromkeys(as_counted))[:_ADDRESSES]
 
     soft = _letting_through(in_force)
     shared = quotas.subjects_of(client.user) if client.user else set()
-    asked = _questions(runtime, client, in_force, addresses, recent, shared)
-    # Two questions can lead to one counter, where a user's own rate counts them apart.
-    found = list(dict.fromkeys(client_usage.read(runtime, client, list(asked.values()))))
-    holds = [*_blocks(runtime, client, in_force, addresses), *_over(found, soft)]
-    holds.sort(key=lambda h: (not client.owns(h.subject), not h.block, -(h.ends or inf)))
-    at_login = _login_limits(runtime, in_force) if client.user else ()
+    possible = _lookups(runtime, client, in_force, addresses, recent, shared)
+    counted = [x for x in possible if not logins.is_abandoned(x.policy.name, x.subject)]
+    # Two lookups can lead to one counter, where a user's own rate counts them apart.
+    found = list(dict.fromkeys(client_usage.read(runtime, counted)))
+    reasons = [*_blocks(runtime, client, in_force, addresses, possible), *_over(found, soft)]
+    reasons.sort(key=lambda r: (not client.owns(r.subject), not r.block, -(r.ends or inf)))
+    asked = {(each.policy, each.subject) for each in counted}
+    at_login = _login_limits(runtime, client, in_force) if client.user else ()
     elsewhere = [each for each in at_login if (each.policy, each.subject) not in asked]
-    lockouts = _over(list(client_usage.read(runtime, client, elsewhere)), soft)
+    lockouts = _over(list(client_usage.read(runtime, elsewhere)), soft)
     down = bool(runtime.stores.primary.error)
-    return Standing(
+    return ClientStatus(
         client=client,
-        holds=holds,
-        meters=[meter for meter in found if _tells_something(client, meter)],
+        reasons=reasons,
+        usage=[usage for usage in found if _is_worth_showing(client, usage)],
         shared=shared,
         denials=recent,
         lockouts=lockouts,
@@ -129,19 +132,22 @@ def of(client: Client) -> Standing:
     )
 
 
-def counted_as(client: Client) -> list[str]:
-    """Their own subjects that have a meter. Asking also makes their plans' counters known."""
-    return [meter.subject for meter in of(client).meters if client.owns(meter.subject)]
+def counted_as(client: ClientProfile) -> list[str]:
+    """The client's own subjects that some limit counts.
+
+    Finding them runs the client's plans, so that a reset then knows those plans' counters too.
+    """
+    return [usage.subject for usage in of(client).usage if client.owns(usage.subject)]
 
 
-def _questions(
+def _lookups(
     runtime: Runtime,
-    client: Client,
+    client: ClientProfile,
     in_force: list[Policy],
     addresses: list[str],
     recent: list[Denial],
     shared: set[str],
-) -> dict[tuple[Policy, str], Question]:
+) -> list[Lookup]:
     """Each policy, with each subject that it may be counting the client as."""
     denied: dict[str, dict[str, Denial]] = defaultdict(dict)
     for denial in reversed(recent):
@@ -151,21 +157,20 @@ def _questions(
     for row in quotas.present({*client.subjects, *shared, *(denial.subject for denial in recent)}):
         periods[row.policy, row.subject].append(row)
 
-    found = {}
+    found = []
     for policy in in_force:
         parts = [_parts(runtime, key, client, addresses) for key in policy.keys]
         # Code can give any policy any subject, whatever its key.
         every = [client.subject, *map(subjects.join, product(*parts)), *denied[policy.name]]
         every += [subject for subject in shared if periods[policy.name, subject]]
         for subject in dict.fromkeys(every):
-            if logins.is_abandoned(policy.name, subject):
-                continue
-            known = denied[policy.name].get(subject), periods[policy.name, subject]
-            found[policy, subject] = Question(policy, subject, *known)
+            instance = client.instance if subject == client.subject else None
+            latest, rows = denied[policy.name].get(subject), periods[policy.name, subject]
+            found.append(Lookup(policy, subject, client.user, instance, latest, rows))
     return found
 
 
-def _parts(runtime: Runtime, key: Key, client: Client, addresses: list[str]) -> list[str]:
+def _parts(runtime: Runtime, key: Key, client: ClientProfile, addresses: list[str]) -> list[str]:
     """The subjects that one part of a key can give for the client."""
     prefix = key.spec.subject_prefix
     if prefix == subjects.GLOBAL:
@@ -180,39 +185,41 @@ def _parts(runtime: Runtime, key: Key, client: Client, addresses: list[str]) -> 
     ]
 
 
-def _tells_something(client: Client, meter: Meter) -> bool:
-    """A limit that they have not used is shown only if it is plainly one of theirs."""
-    if not client.owns(meter.subject):
-        return meter.over
-    key, *others = meter.policy.keys
+def _is_worth_showing(client: ClientProfile, usage: LimitUsage) -> bool:
+    """Whether to show a limit. One that is unused is shown only if it is plainly the client's."""
+    if not client.owns(usage.subject):
+        return usage.over
+    key, *others = usage.policy.keys
     is_for_them = not (others or key.hook) and client.subject.startswith(key.spec.subject_prefix)
-    plain = is_for_them and meter.subject == client.subject and bool(meter.limit)
-    return plain or meter.used > 0 or meter.over
+    plain = is_for_them and usage.subject == client.subject and bool(usage.limit)
+    return plain or usage.used > 0 or usage.over
 
 
 def _blocks(
-    runtime: Runtime, client: Client, in_force: list[Policy], addresses: list[str]
-) -> Iterator[Hold]:
-    now, seen = clock.now(), set()
-    own = [target.subject for target in client.targets]
-    for subject in (*own, *addresses) if runtime.config.enabled else ():
-        for policy in None, *in_force:
-            # Where the user is not known, their allow cannot lift a block on their address.
-            rules = client_usage.rules_for(
-                runtime, client, subject, bool(policy and policy.needs_user)
-            )
-            rule = precedence.choose(rules, policy, now)
-            if (
-                rule
-                and rule.action == BLOCK
-                and rule not in seen
-                and not (policy and policy.dry_run)
-            ):
-                seen.add(rule)
-                yield Hold(subject, rule.policy, rule.expires, rule)
+    runtime: Runtime,
+    client: ClientProfile,
+    in_force: list[Policy],
+    addresses: list[str],
+    lookups: list[Lookup],
+) -> Iterator[DenialReason]:
+    """The blocks that refuse the client: by itself, at an address, or as a policy counts it."""
+    alone = [
+        Lookup(policy, subject, client.user)
+        for subject in (*client.subjects, *addresses)
+        for policy in (client_usage.OTHER_POLICIES, *in_force)
+    ]
+    seen = set()
+    for lookup in (*alone, *lookups) if runtime.config.enabled else ():
+        rule = client_usage.override_for(runtime, lookup)
+        if not rule or rule.action != BLOCK or rule in seen:
+            continue
+        if not (rule.policy and lookup.policy.dry_run):
+            seen.add(rule)
+            yield DenialReason(lookup.subject, rule.policy, rule.expires, rule)
 
 
-def _failed_logins(runtime: Runtime, client: Client, found: list[Meter]) -> int:
+def _failed_logins(runtime: Runtime, client: ClientProfile, found: list[LimitUsage]) -> int:
+    """The account's failed logins, if they are enough for a lockout at one address. Else 0."""
     counted = [m for m in found if m.policy.name == ACCOUNT and m.subject in client.subjects]
     own = [m.used for m in counted if m.used and not logins.has_new_password(m.subject)]
     policy = runtime.loader.snapshot.named.get(CLIENT)
@@ -226,7 +233,7 @@ def _fails_closed(runtime: Runtime, policy: Policy) -> bool:
 
 
 def _letting_through(in_force: list[Policy]) -> set[str]:
-    """Dry runs, and the policies that views apply only with `block=False`."""
+    """The policies that refuse nobody: dry runs, and those applied only with `block=False`."""
     bindings = [each for route in urls.routes() for each in inventory.bindings_at(route.view)]
     blocking = {binding.name for binding in bindings if binding.block}
     blocking |= {policy.name for policy in in_force if policy.paths or policy.views}
@@ -234,22 +241,25 @@ def _letting_through(in_force: list[Policy]) -> set[str]:
     return flagging | {policy.name for policy in in_force if policy.dry_run}
 
 
-def _over(found: list[Meter], soft: set[str]) -> list[Hold]:
-    """A hold for each enforced policy and subject that is over, with its longest wait."""
-    over = [meter for meter in found if meter.over and meter.policy.name not in soft]
-    over.sort(key=lambda meter: meter.ends or inf)
-    holds = {(m.subject, m.policy.name): Hold(m.subject, m.policy.name, m.ends) for m in over}
-    return list(holds.values())
+def _over(found: list[LimitUsage], soft: set[str]) -> list[DenialReason]:
+    """A reason for each enforced policy and subject that is over, with its longest wait."""
+    over = [usage for usage in found if usage.over and usage.policy.name not in soft]
+    over.sort(key=lambda usage: usage.ends or inf)
+    longest = {(usage.subject, usage.policy.name): usage.ends for usage in over}
+    return [DenialReason(subject, policy, ends) for (subject, policy), ends in longest.items()]
 
 
-def _login_limits(runtime: Runtime, in_force: list[Policy]) -> Iterator[Question]:
+def _login_limits(
+    runtime: Runtime, client: ClientProfile, in_force: list[Policy]
+) -> Iterator[Lookup]:
     """The addresses lately denied by a limit on logins. A denial there names no user."""
     since, at_login = moment(clock.now() - DAY), _only_at_login(runtime)
     for policy in in_force:
         if policy.by_address and (policy.guards_credentials or policy.name in at_login):
             rows = Denial.objects.filter(policy=policy.name, minute__gte=since).order_by("-minute")
             latest = {denial.subject: denial for denial in rows[:_DENIALS]}
-            yield from (Question(policy, *pair) for pair in list(latest.items())[:_LOCKOUTS])
+            for subject, denial in list(latest.items())[:_LOCKOUTS]:
+                yield Lookup(policy, subject, client.user, denial=denial)
 
 
 def _only_at_login(runtime: Runtime) -> set[str]:

@@ -1,24 +1,24 @@
-"""What a subject has used of a policy's limits, read with no request of theirs to go by."""
+"""What a subject has used of a policy's limits, and the override that applies to it.
+
+The engine answers for a synthetic request. Where only a real request could tell the rates, they
+are taken from an override, the subject's latest denial or the ledger.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import ms_of
 from django_throttlekit.core.rates import longest, parse_rates
-from django_throttlekit.core.types import NEVER, Algorithm, Charge, Limit, Op
-from django_throttlekit.engine.caller import Identity
+from django_throttlekit.core.types import NEVER, Algorithm, Charge, Limit
+from django_throttlekit.engine import counters
 from django_throttlekit.engine.judge import shown
-from django_throttlekit.engine.outcome import Applied, LimitStatus
-from django_throttlekit.engine.pipeline import store
-from django_throttlekit.engine.plan import charge, plan
+from django_throttlekit.engine.outcome import Applied
+from django_throttlekit.engine.plan import charge
 from django_throttlekit.models import Denial, QuotaUsage
-from django_throttlekit.overrides import precedence
-from django_throttlekit.overrides.editing import network_in
 from django_throttlekit.overrides.index import ALLOW, RATE, Rule
-from django_throttlekit.policies import addresses, subjects
+from django_throttlekit.policies import subjects
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.editing.listing import limit_words
 from django_throttlekit.policies.hooks import Hook
@@ -26,14 +26,39 @@ from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import rows
 from django_throttlekit.runtime import Runtime
-from django_throttlekit.support.clients import Client
-from django_throttlekit.support.synthetic_request import DescribedCaller, request_for
+from django_throttlekit.support.synthetic_request import SyntheticCaller
+from django_throttlekit.support.targets import network_in
 
-_AT_ONCE = 100  # the counters of one store call
+OTHER_POLICIES = Policy.build("*", {"rate": None}, "")  # stands for those that no override names
 
 
-class Meter(NamedTuple):
-    """One limit of one subject."""
+class Lookup(NamedTuple):
+    """A policy and a subject to read, with what the database says of them."""
+
+    policy: Policy
+    subject: str
+    user: Any = None  # whose requests are counted as the subject
+    instance: Any = None  # the user or other model instance that the subject stands for
+    denial: Denial | None = None  # the latest
+    periods: Sequence[QuotaUsage] = ()  # the present ones
+
+    def caller(self, runtime: Runtime) -> SyntheticCaller:
+        addressing, values = runtime.addressing, [self.instance]
+        caller = SyntheticCaller.counted_as(addressing, self.subject, self.user, values)
+        # A user's override for all policies applies only where requests load the user.
+        if self.policy.needs_user or (self.denial and self.denial.user):
+            caller.user()
+        return caller
+
+
+class Counter(NamedTuple):
+    charge: Charge
+    words: str  # its limit, in a sentence
+    certain: bool = True  # whether this is the subject's own limit, and not just the usual one
+
+
+class LimitUsage(NamedTuple):
+    """What one subject has used of one limit."""
 
     policy: Policy
     subject: str
@@ -45,151 +70,92 @@ class Meter(NamedTuple):
     ends: int | None  # when it stops being over, if a wait would help
 
 
-class Question(NamedTuple):
-    """A policy and a subject to look at, with what the database says of them."""
-
-    policy: Policy
-    subject: str
-    denial: Denial | None = None  # the latest
-    periods: Sequence[QuotaUsage] = ()  # the present ones
-
-    @property
-    def knows_user(self) -> bool:
-        """Whether requests load the user. Only then does their override for all policies apply."""
-        return self.policy.needs_user or bool(self.denial and self.denial.user)
-
-
-class _Counter(NamedTuple):
-    charge: Charge
-    words: str
-    certain: bool = True  # whether this is the subject's own limit, and not just the usual one
-
-
-class _Known(DescribedCaller):
-    identity: Identity
-
-    def identify(self, policy: Policy) -> Identity:
-        return self.identity
-
-
-def varies(policy: Policy) -> bool:
-    """Whether its rates depend on who is asking."""
-    return bool(policy.plan or policy.tiers or isinstance(policy.rate, Hook))
-
-
-def rules_for(runtime: Runtime, client: Client, subject: str, knows_user: bool) -> list[Rule]:
-    """The overrides that cover a client who is counted as this subject."""
-    index = runtime.loader.snapshot.overrides
-    if not index:
-        return []
-    own = client.subject if client.user else None
-    aliases = [alias for name, alias in client.targets if alias and name == subject]
-    rules = precedence.covering(index, subject, _address_in(runtime, subject), own, aliases)
-    if own and not knows_user and subject != own:
-        rules = [rule for rule in rules if rule.subject != own or rule.policy]
-    # A network is looked up by its first address, which a narrower network may hold too.
-    size = network.num_addresses if (network := network_in(subject)) else 0
-    return [r for r in rules if not (n := network_in(r.subject)) or n.num_addresses >= size]
-
-
-def read(runtime: Runtime, client: Client, questions: Sequence[Question]) -> Iterator[Meter]:
-    batch: list[tuple[Question, list[_Counter]]] = []
-    for question in questions:
-        batch.append((question, _counters(runtime, client, question)))
-        if question is questions[-1] or sum(len(counters) for _, counters in batch) >= _AT_ONCE:
-            yield from _look(runtime, batch)
-            batch = []
-
-
-def _look(runtime: Runtime, batch: list[tuple[Question, list[_Counter]]]) -> Iterator[Meter]:
-    # However a policy treats an outage, the stand-in and the ledger have the best figures.
-    charges = [
-        each._replace(group=group, limit=replace(each.limit, on_store_error="local"))
-        for group, (_, counters) in enumerate(batch)
-        for each, *_ in counters
-    ]
-    if not charges:
-        return
-    result = store(runtime, Op.LOOK, charges)
-    statuses = [
-        LimitStatus(*pair, result.now) for pair in zip(result.charges, result.readings, strict=True)
-    ]
-    for group, (question, counters) in enumerate(batch):
-        own = [status for status in statuses if status.charge.group == group]
-        punished = any(
-            s.charge.limit.algorithm is Algorithm.PENALTY and s.reading.over for s in own
+def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
+    every = [counters_of(runtime, lookup) for lookup in lookups]
+    groups = counters.read(runtime, ([counter.charge for counter in own] for own in every))
+    for lookup, own, statuses in zip(lookups, every, groups, strict=True):
+        penalised = any(
+            s.charge.limit.algorithm is Algorithm.PENALTY and s.reading.over for s in statuses
         )
-        by_key = {counter.charge.key: counter for counter in counters}
-        for status in shown(own):
+        by_key = {counter.charge.key: counter for counter in own}
+        for status in shown(statuses):
             counter, reading = by_key[status.charge.key], status.reading
-            # A limit of nothing is over for everybody, also for those who never come near it.
-            met = counter.certain and (status.capacity or question.denial)
-            over = bool(reading.over and (met or punished))
-            yield Meter(
-                policy=question.policy,
+            limit = counter.charge.limit
+            # A limit of zero is over for everybody, so it counts only for those it has denied.
+            met = counter.certain and (status.capacity or lookup.denial)
+            over = bool(reading.over and (met or penalised))
+            yield LimitUsage(
+                policy=lookup.policy,
                 subject=counter.charge.subject,
                 words=counter.words,
-                is_quota=counter.charge.limit.is_quota,
-                used=status.capacity - reading.remaining
-                if counter.charge.limit.slots
-                else reading.used,
+                is_quota=limit.is_quota,
+                used=status.capacity - reading.remaining if limit.slots else reading.used,
                 limit=status.capacity if counter.certain else None,
                 over=over,
                 ends=reading.retry_at if over and status.wait < NEVER else None,
             )
 
 
-def _counters(runtime: Runtime, client: Client, question: Question) -> list[_Counter]:
-    policy, subject = question.policy, question.subject
-    if _is_left_over(runtime, client, question):
+def override_for(runtime: Runtime, lookup: Lookup) -> Rule | None:
+    """The override that applies to the whole subject under the policy."""
+    snapshot = runtime.loader.snapshot
+    if not (index := snapshot.overrides):
+        return None
+    caller = lookup.caller(runtime)
+    if network := network_in(lookup.subject):
+        # The caller is at the network's first address, which a narrower network may hold too.
+        there = {rule: network_in(rule.subject) for rule in index.at_address(caller.client)}
+        size = network.num_addresses
+        if narrower := [rule for rule, own in there.items() if own and own.num_addresses < size]:
+            snapshot = snapshot.with_overrides(index.changed(removed=narrower, added=()))
+    return counters.winning_override(runtime.config, snapshot, caller, lookup.policy)
+
+
+def counters_of(runtime: Runtime, lookup: Lookup) -> list[Counter]:
+    """The counters that the policy keeps for the subject now, each with its limit."""
+    if _is_left_over(runtime, lookup):
         return []
-    instance = client.instance if subject == client.subject else None
-    if varies(policy) and not (instance and _can_ask(policy, client)):
-        return _as_last_seen(runtime, client, question)
-    address = _address_in(runtime, subject)
-    request = request_for("GET", "/", address.text, client.user)
-    caller = _Known(runtime.addressing, request, client=address)
-    caller.method, caller.cost, caller.identity = None, 1, Identity(subject, [instance])
-    if question.knows_user:
-        caller.user()
-    for one in plan(runtime.config, runtime.loader.snapshot, caller, [Binding(policy)]).applied:
-        if one.failed:  # its callable needs more of a request than the user
-            return _as_last_seen(runtime, client, question)
-        return [_counter(one, limit) for limit in one.limits]
-    return []
+    if _can_ask_for_rates(lookup):
+        with suppress(counters.PlanFailed):  # its callable needs more of a request than the user
+            found = counters.applied(runtime, lookup.caller(runtime), Binding(lookup.policy))
+            return [_counter(one, limit) for one in found for limit in one.limits]
+    return _as_last_seen(runtime, lookup)
 
 
-def _is_left_over(runtime: Runtime, client: Client, question: Question) -> bool:
-    """Requests count a user apart from their address only while they have a rate of their own."""
-    policy, subject, denial, _periods = question
+def _is_left_over(runtime: Runtime, lookup: Lookup) -> bool:
+    """Whether a user was counted apart from their address, under a rate that has ended."""
+    policy, denial = lookup.policy, lookup.denial
     by_requests = policy.paths or policy.views or (denial and denial.route)
-    if not (by_requests and policy.counts_strangers_together and subjects.user_id(subject)):
+    if not (by_requests and policy.counts_strangers_together and subjects.user_id(lookup.subject)):
         return False
-    rule = precedence.choose(rules_for(runtime, client, subject, True), policy, clock.now())
+    rule = override_for(runtime, lookup)
     return not (rule and rule.action == RATE)
 
 
-def _can_ask(policy: Policy, client: Client) -> bool:
-    """A plan takes the key's value, so one for organisations must not be given a user."""
+def _can_ask_for_rates(lookup: Lookup) -> bool:
+    """Whether a synthetic request has what the policy's plan, tiers or callable go by."""
+    policy = lookup.policy
     if not policy.plan:
-        return bool(client.user)
-    return [key.kind for key in policy.keys] == ["user" if client.user else "callable"]
+        varies = policy.tiers or isinstance(policy.rate, Hook)
+        return not varies or bool(lookup.user and lookup.instance)
+    key, *others = policy.keys
+    # A plan takes the key's value, so one for organisations must not be given a user.
+    is_its_kind = key.spec.subject_prefix == "user:" if lookup.user else key.hook
+    return bool(lookup.instance and not others and (is_its_kind or lookup.periods))
 
 
-def _as_last_seen(runtime: Runtime, client: Client, question: Question) -> list[_Counter]:
-    """Where only a request could tell the limits: those of an override, a denial or the ledger."""
-    policy, subject, denial, periods = question
-    rules = rules_for(runtime, client, subject, question.knows_user)
-    rule = precedence.choose(rules, policy, clock.now())
+def _as_last_seen(runtime: Runtime, lookup: Lookup) -> list[Counter]:
+    """The counters, with the limits that an override, a denial or the ledger shows."""
+    policy, denial, rule = lookup.policy, lookup.denial, override_for(runtime, lookup)
     if rule and rule.action == ALLOW:
         return []
-    one = Applied(Binding(policy), policy, subject, (), 1)
+    one = Applied(Binding(policy), policy, lookup.subject, (), 1)
     usual = [limit for limit in policy.known_limits() if not limit.is_quota]
     found = {limit.counter: _counter(one, limit)._replace(certain=False) for limit in usual}
-    for row in periods:
+    for row in lookup.periods:
         words = "".join(limit_words(x, policy) for x in _limits(policy, row.rate) if x.is_rate)
         quota = rows.charge_of(row)._replace(cost=1, balance=None)
-        found[quota.limit.counter] = _Counter(quota, words)
+        found[quota.limit.counter] = Counter(quota, words)
     rerated = rule and rule.action == RATE
     rate = rule.rate if rule and rerated else denial.rate if denial else ""
     age = clock.now() - ms_of(denial.last_at) if denial and not rerated else 0
@@ -200,16 +166,11 @@ def _as_last_seen(runtime: Runtime, client: Client, question: Question) -> list[
     return sorted(found.values(), key=lambda counter: not counter.charge.limit.is_rate)
 
 
-def _counter(one: Applied, limit: Limit) -> _Counter:
-    return _Counter(charge(one, limit), limit_words(limit, one.policy))
+def _counter(one: Applied, limit: Limit) -> Counter:
+    return Counter(charge(one, limit), limit_words(limit, one.policy))
 
 
 def _limits(policy: Policy, rate: str) -> Limits:
-    with suppress(ValueError):  # it is blank, or a number of slots
+    with suppress(ValueError):  # the rate is blank, or a number of slots
         return policy.limits_for(parse_rates(rate))
     return ()
-
-
-def _address_in(runtime: Runtime, subject: str) -> addresses.ClientAddress:
-    networks = filter(None, map(network_in, subject.split("+")))
-    return next((runtime.addressing.at(n.network_address) for n in networks), addresses.NOBODY)

@@ -1,4 +1,4 @@
-"""A client: whoever a subject stands for, with the other subjects that they are counted as."""
+"""Finding and erasing clients. A client is a user, address, key or instance, with its subjects."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,17 +14,18 @@ from django.utils.translation import gettext as _
 from django_throttlekit.audit import denial_search, summaries
 from django_throttlekit.errors import shown
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.overrides import editing
 from django_throttlekit.policies import subjects
 from django_throttlekit.quotas import operations as quotas
-from django_throttlekit.support import instances, targets
-from django_throttlekit.support.names import names
+from django_throttlekit.support import targets
+from django_throttlekit.support.names import instances_of, names, unknown_models
 from django_throttlekit.support.synthetic_request import SCHEMES
 from django_throttlekit.support.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
-class Client:
+class ClientProfile:
+    """One client, as its page in the admin shows it."""
+
     target: Target
     name: str
     targets: list[Target]  # for a user, also what they type to sign in
@@ -49,7 +50,7 @@ class Client:
 
     def owns(self, subject: str) -> bool:
         """Whether a subject is one of theirs, has one as a part, or lies in their network."""
-        return not set(self.subjects).isdisjoint(editing.widening(subject))
+        return not set(self.subjects).isdisjoint(targets.widening(subject))
 
     def denials(self) -> QuerySet[Denial]:
         return Denial.objects.filter(denial_search.about_any(self.targets)).order_by(
@@ -70,15 +71,15 @@ class Erased(NamedTuple):
         return sentence % self._asdict()
 
 
-def load(target: Target) -> Client:
-    """Raises ValueError for what is no subject. One whose user is gone may still have rows."""
+def load(target: Target) -> ClientProfile:
+    """The client that a target stands for, even a deleted user. ValueError if it is no subject."""
     subject, alias = target
     is_subject = re.fullmatch(r"global|[\w.]+:[!-~]+", subject, re.ASCII) and len(subject) <= 200
     if not is_subject or not re.fullmatch(r"(field:[0-9a-f]{32})?", alias):
         raise ValueError(_("%s is not the subject of one client.") % shown(subject))
-    instance = instances.find([subject]).get(subject)
+    instance = instances_of([subject]).get(subject)
     is_user = instance is not None and subject.startswith("user:")
-    return Client(
+    return ClientProfile(
         target=target,
         name=names([subject])[subject],
         targets=targets.of_account(instance) if is_user else [target],
@@ -87,7 +88,7 @@ def load(target: Target) -> Client:
 
 
 def spelled(named: list[list[Target]], found: Iterable[str]) -> dict[str, str]:
-    """Subjects for a command to print: by name, where a digest is that of a user who was named."""
+    """Subjects as a command prints them. A digest of a named user's login becomes their name."""
     typed = {name: words for each in named for name, words in load(each[0]).typed.items()}
     plain = {subject: subject for subject in found}
     return plain | names((s for s in plain if typed.keys() & s.split("+")), typed)
@@ -109,9 +110,9 @@ def find(text: str) -> list[Target]:
 
 
 def read_subject(text: str) -> Target:
-    """A subject that an operator typed. A secret such as "sk.live:a1b2" only looks like one."""
+    """Read a typed subject, but not a secret such as "sk.live:a1b2" that only looks like one."""
     target = targets.of_subject(text)
-    if instances.unknown_models(target.subject):
+    if unknown_models(target.subject):
         raise ValueError(text)
     return target
 
@@ -132,7 +133,7 @@ def is_known(key: Target) -> bool:
     )
 
 
-def erase(client: Client) -> Erased:
+def erase(client: ClientProfile) -> Erased:
     """Delete a client's denials, overrides and ledger rows. Overrides on wider networks stay."""
     rows, mentioning = client.denials().order_by(), Q(alias__in=client.subjects)
     for subject in client.subjects:

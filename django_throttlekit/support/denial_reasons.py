@@ -1,4 +1,4 @@
-"""What refuses somebody, and for how long, in words."""
+"""Why a client is refused, and for how long, in words."""
 
 from typing import NamedTuple
 
@@ -14,18 +14,20 @@ _SLACK = 50  # milliseconds
 
 
 def wait_until(ends: int) -> str:
-    # The clock moves on before the date is worked out, and midnight would read as 12:01.
+    # The clock moves on before the date is worked out. With no slack, midnight would read 12:01.
     return waits.in_words((ends - clock.now() - _SLACK) / 1000)
 
 
-class Hold(NamedTuple):
+class DenialReason(NamedTuple):
+    """A block, or a policy that a subject is over."""
+
     subject: str
     policy: str  # blank for a block on all policies
     ends: int | None  # None if no wait would help
     block: Rule | None = None
 
     def words(self) -> str:
-        """Such as "by the policy “api”, for 5 minutes"."""
+        """The reason as a phrase, such as "by the policy “api”, for 5 minutes"."""
         if not self.block:
             cause = _("by the policy “%s”") % self.policy
         else:

@@ -1,6 +1,7 @@
 """What would happen to a request, found without spending anything."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -8,13 +9,10 @@ from django.conf import settings
 from django.utils import translation
 from django.utils.translation import gettext as _
 
-from django_throttlekit.core.types import NEVER, Op
-from django_throttlekit.engine.caller import Caller
-from django_throttlekit.engine.judge import judge
+from django_throttlekit.core.types import NEVER
+from django_throttlekit.engine.counters import preview
 from django_throttlekit.engine.judge import shown as as_shown
 from django_throttlekit.engine.outcome import NO_OUTCOME, Outcome
-from django_throttlekit.engine.pipeline import store
-from django_throttlekit.engine.plan import plan
 from django_throttlekit.errors import shown
 from django_throttlekit.logins import operations as logins
 from django_throttlekit.overrides.index import Rule
@@ -24,26 +22,21 @@ from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.editing.listing import limit_words
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.runtime import Runtime, current_runtime
-from django_throttlekit.stores.failover.failover import Result
-from django_throttlekit.support.denial_reasons import Hold
-from django_throttlekit.support.synthetic_request import (
-    SCHEMES,
-    DescribedCaller,
-    EarlyDescribedCaller,
-    anonymous,
-    request_for,
-)
+from django_throttlekit.support.denial_reasons import DenialReason
+from django_throttlekit.support.synthetic_request import SCHEMES, SyntheticCaller, anonymous
 from django_throttlekit.web import urls, waits
 from django_throttlekit.web.frameworks import handover_to
 
 
 class LimitLine(NamedTuple):
+    """One limit in an explanation. The fields are also those of `explain --json`."""
+
     words: str
     limit: int
     remaining: int | None  # None while the store is down
     retry_after: float | None
 
-    def standing(self) -> str:
+    def left_in_words(self) -> str:
         if self.remaining is None:
             return _("What is left is not known.")
         left = _("%(remaining)d of %(limit)d left.") % self._asdict()
@@ -70,13 +63,15 @@ class Explanation(NamedTuple):
 
 
 def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -> Explanation:
-    """`value` is a token, or whatever a policy's key reads from a header, a field or a callable."""
+    """Explain a request.
+
+    `value` is a token, or whatever a policy's key reads, such as a header or a form's field.
+    """
     runtime, address = current_runtime(), parse_address(ip)
     if address is None:
         raise ValueError(_("%s is not an address.") % shown(ip))
-    request = request_for(method, url, str(address), user)
-    caller = DescribedCaller(runtime.addressing, request, client=runtime.addressing.at(address))
-    caller.given, caller.account = value.strip(), user.get_username() if user else ""
+    caller = SyntheticCaller(runtime.addressing, user, runtime.addressing.at(address), method, url)
+    caller.typed_value, request = value.strip(), caller.request
     if not runtime.config.enabled:
         return Explanation("off", _("Rate limiting is switched off in settings."), [], "", [], None)
     if caller.client.exempt:
@@ -88,10 +83,10 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
     with translation.override(language or translation.get_language()):
         asked = request.path_info
         _resolve(request)
-        outcome = _tightest(runtime, caller, user)
+        outcome = _with_each_scheme(runtime, caller, user)
     remarks = []
-    if attempt := logins.attempt(request, caller.given or caller.account):
-        guarded = _meet(runtime, attempt.caller, attempt.bindings, outcome)
+    if attempt := logins.attempt(request, caller.typed_value or caller.username):
+        guarded = preview(runtime, attempt.caller, attempt.bindings, outcome)
         if logins.is_login(request):
             outcome = guarded
         elif guarded.refusal and not outcome.refusal:
@@ -115,34 +110,32 @@ def _resolve(request: Any) -> None:
         request.resolver_match = match
 
 
-def _tightest(runtime: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
-    """A token may be given without its scheme, so each is tried, and the one in use is taken."""
-    token, request = caller.given, caller.request
+def _with_each_scheme(runtime: Runtime, caller: SyntheticCaller, user: Any) -> Outcome:
+    """Try a bare token with each scheme before it, and take the spelling that is in use."""
+    token, request = caller.typed_value, caller.request
     bare = len(token.split()) == 1
     outcomes = []
     for header in [token, *(f"{scheme} {token}" for scheme in SCHEMES if bare)]:
         request.META["HTTP_AUTHORIZATION"] = header
         vars(request).pop("headers", None)  # a cached property, which DRF reads
-        outcomes.append(_meet_all(runtime, caller, user))
-        if caller.request_has_token:
+        outcomes.append(_through_entry_points(runtime, caller, user))
+        if caller.has_token:
             return outcomes[-1]
     return max(outcomes, key=lambda o: (bool(o.refusal), sum(s.reading.used for s in o.statuses)))
 
 
-def _meet_all(runtime: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
-    """The middleware, and then the view's decorators and throttles."""
-    request: Any = caller.request
+def _through_entry_points(runtime: Runtime, caller: SyntheticCaller, user: Any) -> Outcome:
+    """Take the request through the middleware, and then the view's decorators and throttles."""
+    request = caller.request
     caller.subjects = {}
     router = runtime.loader.load().router
     match = request.resolver_match
     view = inventory.throttles_on(match.func)[0] if match else None
-    if view and caller.given:
+    if view and caller.typed_value:
         user = _authenticate(view, request) or user
-    early = caller
-    if match and handover_to(match.func):
-        early = EarlyDescribedCaller(runtime.addressing, request, client=caller.client)
-        early.given, early.account = caller.given, caller.account
-    first = _meet(runtime, early, urls.bindings_at(router, request.path_info), NO_OUTCOME)
+    early = copy.copy(caller)
+    early.early = bool(match and handover_to(match.func))
+    first = preview(runtime, early, urls.bindings_at(router, request.path_info), NO_OUTCOME)
     if not match:
         return first
     if view or first.planned.deferred:
@@ -150,16 +143,7 @@ def _meet_all(runtime: Runtime, caller: DescribedCaller, user: Any) -> Outcome:
     given: dict[Binding, list[str]] = {}
     caller.subjects = given
     later = inventory.bindings_at(match.func, request.method, request, given)
-    return _meet(runtime, caller, [*first.planned.deferred, *later], first)
-
-
-def _meet(
-    runtime: Runtime, caller: Caller, bindings: Sequence[Binding], earlier: Outcome
-) -> Outcome:
-    planned = plan(runtime.config, runtime.loader.snapshot, caller, bindings, earlier)
-    result = store(runtime, Op.LOOK, planned.charges) if planned.charges else Result(0)
-    outcome = judge(planned, result, earlier)
-    return outcome._replace(refusal=earlier.refusal or outcome.refusal)
+    return preview(runtime, caller, [*first.planned.deferred, *later], first)
 
 
 def _authenticate(view: Any, request: Any) -> Any:
@@ -193,14 +177,16 @@ def _reason(outcome: Outcome, down: bool) -> str:
             return _("The callable that gives the rates of “%s” fails, so this gets a 503.") % name
         return _("The store is down, so the policy “%s” answers this request with a 503.") % name
     if refusal.rule:
-        hold = Hold(refusal.subject, refusal.rule.policy, refusal.rule.expires, refusal.rule)
-        return f"{_('This request would be blocked %s.') % hold.words()} {hold.note()}".strip()
+        block = DenialReason(
+            refusal.subject, refusal.rule.policy, refusal.rule.expires, refusal.rule
+        )
+        return f"{_('This request would be blocked %s.') % block.words()} {block.note()}".strip()
     ends = None if wait is None else refusal.over[0].now + round(wait * 1000)
-    return _("This request would be denied %s.") % Hold(refusal.subject, name, ends).words()
+    return _("This request would be denied %s.") % DenialReason(refusal.subject, name, ends).words()
 
 
-def _notes(caller: DescribedCaller, asked: str, outcome: Outcome) -> Iterator[str]:
-    """Where the answer is about something else than the operator may think."""
+def _notes(caller: SyntheticCaller, asked: str, outcome: Outcome) -> Iterator[str]:
+    """Sentences on how the answer may differ from what the operator meant to ask."""
     request = caller.request
     if request.path_info != asked:
         paths = {"asked": asked, "found": request.path_info}
@@ -208,9 +194,9 @@ def _notes(caller: DescribedCaller, asked: str, outcome: Outcome) -> Iterator[st
     elif not request.resolver_match:
         yield _("No view has the path %s, so it would get a 404.") % asked
     keys = {key for one in outcome.applied for key in one.policy.keys}
-    if caller.request_has_token:
+    if caller.has_token:
         yield _("The token is that of %s.") % request.user
-    elif caller.given and not any(key.spec.takes_typed_value for key in keys):
+    elif caller.typed_value and not any(key.spec.takes_typed_value for key in keys):
         yield _("The value is no token of this view, and no policy here counts by such a value.")
     for one in outcome.applied:
         if one.missing and one.policy.keys != (Key("user"),):
@@ -233,7 +219,7 @@ def _lines(outcome: Outcome, down: bool) -> list[PolicyLine]:
             for status in as_shown(outcome.statuses)
             if status.charge.subject == one.subject and status.charge.limit in one.limits
         ]
-        if down:  # what stands in for the store knows only a part of what was spent
+        if down:  # the fallback knows only a part of what was spent
             limits = [
                 LimitLine(limit_words(x, one.policy), x.capacity, None, None)
                 for x in one.limits

@@ -1,4 +1,4 @@
-"""What is in use and what is wrong: a glance for the admin's pages, and a full examination."""
+"""Health checks: quick warnings for the admin's pages, and a full report for `doctor`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,12 +35,12 @@ class Report:
 
 def warnings() -> list[str]:
     """What makes limits wrong at this moment, in plain words. It costs one small query."""
-    current = current_runtime()
-    return [*_outage(current), *_shared_proxy(current), *_hosts_alone(current)]
+    runtime = current_runtime()
+    return [*_outage(runtime), *_shared_proxy(runtime), *_hosts_alone(runtime)]
 
 
-def _outage(current: Runtime) -> Iterator[str]:
-    if current.stores.primary.error:
+def _outage(runtime: Runtime) -> Iterator[str]:
+    if runtime.stores.primary.error:
         meanwhile = {
             "local": _("each host counts by itself"),
             "allow": _("requests are not limited"),
@@ -50,13 +50,13 @@ def _outage(current: Runtime) -> Iterator[str]:
             "The %(store)s store is down. Until it is back, %(meanwhile)s, unless their policy "
             "says otherwise."
         ) % {
-            "store": current.stores.primary.store.name,
-            "meanwhile": meanwhile[current.config.on_store_error],
+            "store": runtime.stores.primary.store.name,
+            "meanwhile": meanwhile[runtime.config.on_store_error],
         }
 
 
-def _shared_proxy(current: Runtime) -> Iterator[str]:
-    if subject := current.addressing.shared_proxy:
+def _shared_proxy(runtime: Runtime) -> Iterator[str]:
+    if subject := runtime.addressing.shared_proxy:
         text = _(
             "Several visitors are counted as one client, %s, because they come through a proxy. "
             "Set THROTTLEKIT['TRUSTED_PROXIES'] to the number of proxies in front of the site, "
@@ -65,9 +65,9 @@ def _shared_proxy(current: Runtime) -> Iterator[str]:
         yield text % subject
 
 
-def _hosts_alone(current: Runtime) -> Iterator[str]:
+def _hosts_alone(runtime: Runtime) -> Iterator[str]:
     names = []
-    if current.stores.primary.store.reach == "host":
+    if runtime.stores.primary.store.reach == "host":
         with suppress(*UNUSABLE):  # a page that needs the database will say so itself
             names = hosts.counting_alone()
     if names:
@@ -79,13 +79,13 @@ def _hosts_alone(current: Runtime) -> Iterator[str]:
 
 def examine() -> Report:
     """Try the store and the database. It leaves nothing behind in the database."""
-    current = current_runtime()
-    config, store = current.config, current.stores.primary.store
+    runtime = current_runtime()
+    config, store = runtime.config, runtime.stores.primary.store
     alias = router.db_for_write(Denial)
     found = checks.run_checks(tags=["throttlekit"], include_deployment_checks=True)
     notes = [f"({note.id}) {note.msg}" for note in found if not note.is_silenced()]
-    for stand_in in current.stores.all[1:]:
-        notes += [_("In an outage: %s") % fault for fault in stand_in.store.diagnose()]
+    for fallback in runtime.stores.all[1:]:
+        notes += [_("In an outage: %s") % fault for fault in fallback.store.diagnose()]
     if not config.enabled:
         notes.append(_("THROTTLEKIT['ENABLED'] is off, so nothing is limited."))
     proxies = config.trusted_proxies
@@ -96,7 +96,7 @@ def examine() -> Report:
         vendor=connections[alias].vendor,
         proxies=list(map(str, proxies)) if isinstance(proxies, tuple) else proxies,
         proxies_from=config.proxies_from,
-        faults=[*_store_faults(store), *_database_faults(current, alias), *_hosts_alone(current)],
+        faults=[*_store_faults(store), *_database_faults(runtime, alias), *_hosts_alone(runtime)],
         warnings=notes,
     )
 
@@ -114,7 +114,7 @@ def _store_faults(store: Store) -> list[str]:
     return []
 
 
-def _database_faults(current: Runtime, alias: str) -> Iterator[str]:
+def _database_faults(runtime: Runtime, alias: str) -> Iterator[str]:
     step = _("The database cannot be reached (%s).")
     try:
         if missing := _unapplied(alias):
@@ -124,7 +124,7 @@ def _database_faults(current: Runtime, alias: str) -> Iterator[str]:
         for model in apps.get_app_config(_APP).get_models():
             with session(model.__name__) as rows:
                 rows.first()
-        problems = current.loader.load().problems.values()
+        problems = runtime.loader.load().problems.values()
         yield from (_("A stored policy is skipped: %s") % problem.text for problem in problems)
         step = _("Our tables cannot be written (%s).")
         _write_and_undo()

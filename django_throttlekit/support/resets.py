@@ -1,30 +1,30 @@
-"""Forgetting what subjects have spent."""
+"""Resetting a client's counters, from the admin or the command."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import permutations, product
+from itertools import chain, permutations, product
 
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.audit import denial_search
 from django_throttlekit.core.rates import parse_rates
-from django_throttlekit.core.types import Algorithm, Charge, Limit, Op, Reading
-from django_throttlekit.engine.pipeline import store
+from django_throttlekit.core.types import Algorithm, Charge, Limit
+from django_throttlekit.engine.counters import read
+from django_throttlekit.engine.outcome import LimitStatus
 from django_throttlekit.logins import operations as logins
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.overrides.editing import widening
 from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime import Runtime, current_runtime
 from django_throttlekit.stores.base import PROBE, batches
-from django_throttlekit.support.targets import Target
+from django_throttlekit.support.targets import Target, widening
 
 STORE_DOWN = gettext_lazy(
     "The store is down, so only this host's count was reset. Do it again later."
 )
-_FEW = 20  # subjects
+_FEW = 20  # for more subjects than this, only the quotas that are in the ledger are reset
 
 
 def reset(pairs: Iterable[tuple[str, str]], policy: str | None = None) -> list[str] | None:
@@ -45,15 +45,13 @@ def reset(pairs: Iterable[tuple[str, str]], policy: str | None = None) -> list[s
     for subject, its_counters in named.items():
         had_quota = subject in with_quotas and quotas.reset(subject, policy or "")
         done &= had_quota is not None
-        charges = [Charge(subject, limit, group=group) for group, limit in enumerate(windows)]
+        charges = [Charge(subject, limit) for limit in windows]
         # A callable gave these rates in another process, so only the denial knows of them.
         unknown = [Charge(subject, replace(PROBE, counter=c)) for c in its_counters - limits.keys()]
-        if had_quota or unknown:
+        statuses = chain.from_iterable(read(runtime, ([each] for each in charges)))
+        if had_quota or unknown or any(map(_in_use, statuses)):
             spent.add(subject)
         for batch in batches(charges):
-            found = store(runtime, Op.LOOK, batch)
-            if any(map(_in_use, found.charges, found.readings)):
-                spent.add(subject)
             done &= runtime.stores.reset(batch)
         if unknown:
             done &= runtime.stores.reset(unknown)
@@ -81,7 +79,7 @@ def reset_clients(
 
 
 def _known_limits(runtime: Runtime, policy: str | None) -> dict[str, Limit]:
-    """By counter: those of every tier, and of every rate that an override gives."""
+    """The limits of every tier, and of every rate that an override gives, by counter."""
     limits: dict[str, Limit] = {}
     rates = set(Override.objects.live().filter(action="rate").values_list("rate", flat=True))
     for known in inventory.in_force(runtime.loader.load()):
@@ -93,7 +91,7 @@ def _known_limits(runtime: Runtime, policy: str | None) -> dict[str, Limit]:
     return limits
 
 
-def _in_use(charge: Charge, reading: Reading) -> bool:
-    if charge.limit.algorithm is Algorithm.PENALTY:
-        return bool(reading.over)
-    return reading.used > 0
+def _in_use(status: LimitStatus) -> bool:
+    if status.charge.limit.algorithm is Algorithm.PENALTY:
+        return bool(status.reading.over)
+    return status.reading.used > 0

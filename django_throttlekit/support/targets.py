@@ -1,4 +1,7 @@
-"""From what an operator types to the subject that it means. Each refusal is a ValueError."""
+"""Reading what an operator types, such as an address or a name, as the subject that it means.
+
+Text that cannot be read raises a ValueError, with a message for the operator.
+"""
 
 import re
 from contextlib import suppress
@@ -15,14 +18,36 @@ from django_throttlekit.errors import shown
 from django_throttlekit.logins import operations as logins
 from django_throttlekit.logins.names import name_fields
 from django_throttlekit.policies import subjects
-from django_throttlekit.policies.addresses import network_subject, parse_network
+from django_throttlekit.policies.addresses import Network, network_subject, parse_network
 from django_throttlekit.runtime import current_runtime
-from django_throttlekit.support import instances
+from django_throttlekit.support.names import instances_of
 
 
 class Target(NamedTuple):
+    """Whom an operator has named."""
+
     subject: str
-    alias: str = ""
+    alias: str = ""  # of a key's value: its subject when it is typed into a form, and so folded
+
+
+def network_in(subject: str) -> Network | None:
+    """The address or network that a subject is, if it is one."""
+    with suppress(ValueError):
+        return parse_network(subject[3:]) if subject.startswith("ip:") else None
+    return None
+
+
+def widening(subject: str) -> list[str]:
+    """A subject, and then every subject that covers it: its parts, and ever wider networks."""
+    found = [subject]
+    parts = subject.split("+")
+    for part in sorted(parts, key=lambda part: (part.startswith("ip:"), part.startswith("user:"))):
+        if network := network_in(part):
+            lengths = range(network.prefixlen, -1, -1)
+            found += [network_subject(network.supernet(new_prefix=n)) for n in lengths]
+        elif not (part.startswith("user:") and parts[-1].startswith("tenant:")):
+            found.append(part)  # within a tenant, the same ID is somebody else
+    return list(dict.fromkeys(found))
 
 
 def of_address(text: str) -> Target:
@@ -40,7 +65,7 @@ def of_key(text: str) -> Target:
 
 
 def of_digests(text: str) -> Target:
-    """What `of_key` gives, written out."""
+    """Read the two digests of a key's value, which stand for it in a URL."""
     if not re.fullmatch(r"key:[0-9a-f]{32} field:[0-9a-f]{32}", text):
         raise ValueError(text)
     return Target(*text.split())
@@ -60,7 +85,7 @@ def of_account(user: Any) -> list[Target]:
 
 
 def of_subject(text: str) -> Target:
-    """A subject as the audit shows it."""
+    """Read a subject, written as a denial shows it."""
     kind, _colon, rest = (part.strip() for part in text.partition(":"))
     subject = f"{kind.lower()}:{rest}" if rest else kind.lower()
     if kind.lower() == "ip" and "+" not in rest:
@@ -76,7 +101,7 @@ def of_subject(text: str) -> Target:
         if _as_pk(model, subjects.user_id(f"user:{rest}")) is None:
             return of_user(rest)  # a name, where the subject has the primary key
         subject = f"user:{rest}"
-    instance = instances.find([subject]).get(subject)  # "shop.org:007" is counted as "shop.org:7"
+    instance = instances_of([subject]).get(subject)  # "shop.org:007" is counted as "shop.org:7"
     return Target((instance and subjects.of_instance(instance)) or subject)
 
 

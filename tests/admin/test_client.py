@@ -52,8 +52,8 @@ class Desk:
         return self._show(self.browser.post(PAGE + self.url, {"do": do, **fields}, follow=True))
 
     @property
-    def meters(self):
-        return [(m.policy.name, m.used, m.limit) for m in self.page.context["standing"].meters]
+    def usage(self):
+        return [(m.policy.name, m.used, m.limit) for m in self.page.context["status"].usage]
 
 
 @pytest.fixture
@@ -105,14 +105,14 @@ def test_a_subject_that_stands_for_nobody_known_has_a_page(admin_client, configu
 
 def test_it_says_who_refuses_them_until_when_and_a_reset_frees_them(configure, look, as_ada):
     configure(api={"rate": "2/2h, 9/month", "key": "user", "paths": "/ok/"})
-    assert look("ada").meters == [("api", 0, 2), ("api", 0, 9)]
+    assert look("ada").usage == [("api", 0, 2), ("api", 0, 9)]
     assert not QuotaUsage.objects.exists()
     assert statuses(as_ada, "/ok/", 3) == [200, 200, 429]
     desk = look("ada")
     assert desk.says == (
         "ada is refused now by the policy “api”, for 2 hours (until Jan. 15, 2027, 10 a.m. UTC)."
     )
-    assert desk.meters == [("api", 2, 2), ("api", 2, 9)]
+    assert desk.usage == [("api", 2, 2), ("api", 2, 9)]
     assert "gives back what they have used of a quota" in desk.page.text
     assert desk.do("reset").says == "ada is not refused now."
     assert statuses(as_ada, "/ok/", 3) == [200, 200, 429]
@@ -164,9 +164,9 @@ def test_a_key_whose_tier_only_a_request_can_tell_is_not_guessed_at(configure, l
         TIER=lambda request: request.headers.get("X-Key"),
     )
     statuses(client, "/ok/", 2, headers={"X-Key": "pro"})
-    assert ("not refused" in look("pro").says, look("pro").meters) == (True, [("api", 2, None)])
+    assert ("not refused" in look("pro").says, look("pro").usage) == (True, [("api", 2, None)])
     assert statuses(client, "/ok/", 2, headers={"X-Key": "pro"}) == [200, 429]
-    assert ("refused now by" in look("pro").says, look("pro").meters) == (True, [("api", 3, 3)])
+    assert ("refused now by" in look("pro").says, look("pro").usage) == (True, [("api", 3, 3)])
     look("pro").do("reset")
     assert statuses(client, "/ok/", 1, headers={"X-Key": "pro"}) == [200]
 
@@ -224,7 +224,7 @@ def test_it_blocks_allows_and_gives_another_rate(configure, look, as_ada, clock)
     )
     assert statuses(as_ada, "/async/", 1) == [429]
     clock.advance(1800)
-    assert desk.do("override", action="rate", policy="api", rate="2/h").meters == [("api", 0, 2)]
+    assert desk.do("override", action="rate", policy="api", rate="2/h").usage == [("api", 0, 2)]
     assert statuses(as_ada, "/ok/", 3) == [200, 200, 429]
     assert desk.do("override", action="allow", policy="api").says == "ada is not refused now."
     assert statuses(as_ada, "/ok/", 1) == [200]
@@ -249,7 +249,7 @@ def test_a_grant_counts_once_and_past_periods_are_shown(configure, look, as_ada,
         "amount": 1,
         "reference": desk.page.context["forms"]["grant"]["reference"].value(),
     }
-    assert desk.do("grant", **form).meters == [("api", 2, 3)]
+    assert desk.do("grant", **form).usage == [("api", 2, 3)]
     assert "made already" in desk.do("grant", **form).message
     assert statuses(as_ada, "/ok/", 2) == [200, 429]
     assert [row.used for row in look("ada").page.context["periods"]] == [3, 1]
@@ -446,3 +446,12 @@ def test_what_she_spent_under_a_rate_of_her_own_holds_nobody_once_it_is_lifted(
     assert look("ada").do("lift", override=own.pk).says == "ada is not refused now."
     assert look("192.0.2.1").says == "192.0.2.1 is not refused now."
     assert statuses(as_ada, "/ok/", 1) == [200]
+
+
+def test_a_block_on_an_address_and_a_name_together_outlasts_a_reset(guard, look, ada):
+    assert [log_in("wrong") for _ in range(6)][-1] == 429
+    Override.objects.create(action="block", subject=Denial.objects.get().subject)
+    desk = look("ada")
+    assert desk.says.startswith("ada is refused now at 192.0.2.1 by a block")
+    assert desk.do("reset").says.startswith("ada is refused now at 192.0.2.1 by a block")
+    assert log_in("right") == 403

@@ -97,3 +97,26 @@ def test_it_shows_who_is_nearest_their_quota_now(admin_client, django_user_model
     response = admin_client.get(DASHBOARD)
     assert [re.sub("<.*?>", "", link) for link, _ in response.context["nearest"]] == ["bob", "ada"]
     assert "9 of 10" in response.text
+
+
+@pytest.mark.parametrize("by", ["plan", "tier", "override"])
+def test_the_nearest_quotas_have_the_present_limit_after_an_upgrade(
+    configure, admin_client, django_user_model, by
+):
+    ada, bob, cy = (django_user_model.objects.create(username=n) for n in ("ada", "bob", "cy"))
+    rates = {"free": "10/month", "pro": "100/month", "unlimited": None}
+    tier_of = dict.fromkeys([ada, bob, cy], "free")
+    options = {
+        "plan": {"plan": lambda user: rates[tier_of[user]]},
+        "tier": {"tiers": rates},
+        "override": {"rate": rates["free"]},
+    }
+    configure(members={"key": "user", **options[by]}, TIER=lambda request: tier_of[request.user])
+    for user, cost in (ada, 10), (bob, 5), (cy, 10):
+        limiter.hit("members", user, cost, tier="free")
+    tier_of.update({ada: "pro", cy: "unlimited"})
+    if by == "override":
+        Override.objects.create(action="rate", subject=f"user:{ada.pk}", rate=rates["pro"])
+        Override.objects.create(action="allow", subject=f"user:{cy.pk}")
+    nearest = admin_client.get(DASHBOARD).context["nearest"]
+    assert [(row.limit, row.share) for _, row in nearest] == [(10, 0.5), (100, 0.1)]

@@ -14,7 +14,7 @@ from django.core.management import CommandError, call_command
 from django_throttlekit import Plan, limiter
 from django_throttlekit.models import QuotaGrant, QuotaUsage
 from django_throttlekit.quotas import operations as quotas
-from django_throttlekit.support import instances
+from django_throttlekit.support.names import instances_of
 
 pytestmark = pytest.mark.django_db
 DAY = 86400
@@ -26,7 +26,7 @@ def run(line):
     return json.loads(out.getvalue()) if "--json" in line else out.getvalue()
 
 
-def standing(subject, **options):
+def usage_of(subject, **options):
     usage = limiter.usage("api", subject, **options)[-1]
     return usage.used, usage.limit
 
@@ -88,7 +88,7 @@ def test_a_grant_asks_the_plan_about_the_subjects_instance(plans, org):
     assert "1000 extra until 2027-02-07 00:00+0000" in run(line)
     assert plans["asked"] == [org]
     assert "Nothing was added" in run(line)
-    assert standing(org) == (0, 1010)
+    assert usage_of(org) == (0, 1010)
 
 
 def test_a_grant_finds_a_keys_period_by_its_value_or_by_its_row(plans):
@@ -96,7 +96,7 @@ def test_a_grant_finds_a_keys_period_by_its_value_or_by_its_row(plans):
     run(f"grant 5 --policy api --subject {QuotaUsage.objects.get().subject}")
     limiter.hit("api", ip_address("192.0.2.1"))
     assert "ip:192.0.2.1 has used 1" in run("grant 7 --policy api --ip 192.0.2.1")
-    assert (standing("s3cret"), standing(ip_address("192.0.2.1"))) == ((0, 20), (1, 17))
+    assert (usage_of("s3cret"), usage_of(ip_address("192.0.2.1"))) == ((0, 20), (1, 17))
 
 
 def test_a_key_that_needs_more_than_the_user_asks_for_the_subject(configure, admin_user, caplog):
@@ -114,7 +114,7 @@ def test_a_grant_needs_no_request_to_find_a_tiers_quota(configure, admin_user):
         api={"key": "user", "rate": "1/min", "tiers": {"pro": "50/month"}}, TIER=lambda request: ""
     )
     run("grant 5 --policy api --user admin")
-    assert standing(admin_user, tier="pro") == (0, 55)
+    assert usage_of(admin_user, tier="pro") == (0, 55)
 
 
 @pytest.mark.parametrize("subject", ["org", "s3cret"])
@@ -125,14 +125,14 @@ def test_a_reset_works_whatever_the_billing_date_and_keeps_the_bill(plans, org, 
     limiter.hit("api", subject, 10)
     [text] = set(QuotaUsage.objects.values_list("subject", flat=True))
     assert (quotas.reset(text), quotas.reset(text), quotas.reset("user:0")) == (True, False, False)
-    assert standing(subject) == (0, 10)
+    assert usage_of(subject) == (0, 10)
     assert [(row.used, row.remaining) for row in quotas.periods()] == [(10, 10)] * 2
 
 
 def test_a_plan_that_counts_by_address_is_asked_about_one(configure):
     configure(api={"plan": lambda address: f"{address.version}/month"})
     run("grant 5 --policy api --ip 2001:db8::1")
-    assert standing(ip_address("2001:db8::2")) == (0, 11)
+    assert usage_of(ip_address("2001:db8::2")) == (0, 11)
 
 
 def test_erasing_a_subject_leaves_nothing_of_it_and_all_of_others(plans, admin_user, org):
@@ -141,13 +141,13 @@ def test_erasing_a_subject_leaves_nothing_of_it_and_all_of_others(plans, admin_u
         limiter.grant("api", subject, 1)
     assert quotas.erase(f"user:{admin_user.pk}") == 2
     assert (QuotaUsage.objects.count(), QuotaGrant.objects.count()) == (1, 1)
-    assert (standing(admin_user), standing(org)) == ((0, 10), (2, 11))
+    assert (usage_of(admin_user), usage_of(org)) == ((0, 10), (2, 11))
 
 
 def test_only_subjects_that_name_a_row_have_an_instance(admin_user, org):
     named = {f"user:{admin_user.pk}": admin_user, f"auth.group:{org.pk}": org}
     others = ["user:x", "user:0", f"user:{10**30}", "no.model:1", "ip:::1", "global", "a.b.c:1"]
-    assert instances.find([*named, *others, f"user:{admin_user.pk}+tenant:a"]) == named
+    assert instances_of([*named, *others, f"user:{admin_user.pk}+tenant:a"]) == named
 
 
 def test_prune_deletes_the_periods_whose_time_is_up(plans, org, clock):

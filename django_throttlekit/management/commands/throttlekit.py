@@ -23,7 +23,7 @@ class _Parser(CommandParser):
 
 
 class _Once(Action):
-    """By default a repeated flag silently replaces the first."""
+    """Refuses a repeated flag, which argparse would let replace the first in silence."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if getattr(namespace, self.dest) != self.default:

@@ -5,8 +5,7 @@ from argparse import ArgumentParser
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.management.counters import require_the_workers_store
+from django_throttlekit.management.base import Options, Subcommand, require_the_workers_store
 from django_throttlekit.support import clients, targets
 from django_throttlekit.support.targets import Target
 

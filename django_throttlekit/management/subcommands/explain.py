@@ -6,8 +6,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.management.counters import require_the_workers_store
+from django_throttlekit.management.base import Options, Subcommand, require_the_workers_store
 from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS, choice
 from django_throttlekit.support import targets
@@ -47,5 +46,5 @@ class Command(Subcommand):
             )
             if rule:
                 lines.append("  " + _("Override: %s") % describe(rule))
-            lines += [f"  {left.words} {left.standing()}" for left in applied.limits]
+            lines += [f"  {left.words} {left.left_in_words()}" for left in applied.limits]
         self.show(data, lines)

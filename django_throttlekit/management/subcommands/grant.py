@@ -7,8 +7,14 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.audit import export
-from django_throttlekit.management.base import Options, Subcommand, add_client, read, target
-from django_throttlekit.management.counters import require_the_workers_store
+from django_throttlekit.management.base import (
+    Options,
+    Subcommand,
+    add_client,
+    read,
+    require_the_workers_store,
+    target,
+)
 from django_throttlekit.overrides import editing
 from django_throttlekit.policies.options import whole
 from django_throttlekit.quotas import operations as quotas

@@ -6,8 +6,13 @@ from django.core.management.base import CommandError
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import Options, Subcommand, add_client, clients
-from django_throttlekit.management.counters import require_the_workers_store
+from django_throttlekit.management.base import (
+    Options,
+    Subcommand,
+    add_client,
+    clients,
+    require_the_workers_store,
+)
 from django_throttlekit.overrides import editing
 from django_throttlekit.support import client_status, resets
 from django_throttlekit.support.clients import load, spelled
@@ -37,10 +42,12 @@ class Command(Subcommand):
         shown = dict.fromkeys(spelled(named, done).values())
         self.say(*[_("Reset %s.") % subject for subject in shown] or [nothing])
         for client in named:
-            if (after := client_status.of(load(client[0]))).holds or after.lockouts:
+            if (after := client_status.of(load(client[0]))).reasons or after.lockouts:
                 self.say(*after.sentences())
                 shared = (
-                    h.subject for h in after.holds if not (h.block or after.client.owns(h.subject))
+                    r.subject
+                    for r in after.reasons
+                    if not (r.block or after.client.owns(r.subject))
                 )
                 hint = _("Others share that count. To reset it too, give --subject %s.")
                 self.say(*(hint % subject for subject in dict.fromkeys(shared)))

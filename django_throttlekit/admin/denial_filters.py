@@ -25,7 +25,7 @@ _SPANS = {HOUR: _("Last hour"), DAY: _("Last 24 hours"), 7 * DAY: _("Last 7 days
 
 class _TextFilter(admin.SimpleListFilter):
     def value(self) -> str | None:
-        """PostgreSQL refuses a text with a NUL in it."""
+        """The chosen text, without the NUL characters that PostgreSQL refuses."""
         text = super().value()
         return text and text.replace("\0", "\N{REPLACEMENT CHARACTER}")
 
@@ -55,7 +55,7 @@ class OutcomeFilter(_TextFilter):
 
 
 class _Minute(forms.DateTimeField):
-    """A row holds a whole minute, so seconds cannot tell one from another."""
+    """A time without its seconds, since a row of denials covers a whole minute."""
 
     widget = forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M")
 
@@ -79,7 +79,7 @@ class SpanForm(forms.Form):
         return self.cleaned_data
 
     def to_show(self) -> "SpanForm":
-        """With its times in the current zone, and as the browser's inputs take them."""
+        """The form, with its times in the current zone and as the browser's inputs take them."""
         if not self.is_valid():
             return self
         return SpanForm(initial={name: at and local(at) for name, at in self.cleaned_data.items()})
