@@ -21,6 +21,10 @@ class Registry(Generic[T]):
                 self._sweep_at = max(1024, 2 * len(self._by_name))
             self._by_name.setdefault(name, weakref.WeakSet()).add(policy)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._by_name = {}
+
     def named(self, name: str) -> list[T]:
         with self._lock:
             return sorted(self._by_name.get(name, ()), key=repr)

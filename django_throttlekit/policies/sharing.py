@@ -1,6 +1,5 @@
 """Names of the policies on views: automatic ones are unique, and shared ones must agree."""
 
-import gc
 import itertools
 import re
 import weakref
@@ -37,15 +36,8 @@ def claim(path: str) -> Claim:
 
 def share(policy: Policy) -> Policy:
     """Declare a policy whose counters other views, which give the same name, may share."""
-    try:
-        _check_against_others(policy)
-    except ConfigError:
-        agrees = False
-    else:
-        agrees = True
-    if not agrees:
-        gc.collect()  # the other view may be gone, as one that a finished test defined is
-        _check_against_others(policy)
+    for other in _shared.named(policy.name):
+        check_agree(policy, other)
     for registry in _shared, in_code:
         registry.add(policy.name, policy)
     return policy
@@ -65,12 +57,13 @@ def bindings_for(policies: Iterable[Policy | str], where: str) -> tuple[Binding,
     return tuple(bindings)
 
 
-def _check_against_others(policy: Policy) -> None:
-    for other in _shared.named(policy.name):
-        check_agree(policy, other)
+def forget_shared() -> None:
+    """Let later policies disagree with those so far. A test's views may outlive it as garbage."""
+    _shared.clear()
 
 
 def check_agree(policy: Policy, other: Policy) -> None:
+    """Raise ConfigError if the two policies give one counter different limits."""
     theirs = {x.counter: (x.quota, x.capacity, x.buckets) for x in other.limits}
     for limit in policy.limits:
         own = limit.quota, limit.capacity, limit.buckets

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from django.urls import get_urlconf, set_urlconf
 
 from django_throttlekit.compat.testrunner import under_test
+from django_throttlekit.policies import sharing
 from django_throttlekit.runtime import lifetime, testparts
 
 # The pytest plugin turns this off. Its fixture isolates each test, and a project may override that.
@@ -32,6 +33,7 @@ def isolated() -> Iterator[None]:
             yield
     finally:
         set_urlconf(urlconf)  # a test may leave a streamed response, and so its request, open
+        sharing.forget_shared()
         for stores in scope.used:
             stores.delete_touched()
 
