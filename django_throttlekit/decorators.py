@@ -17,7 +17,7 @@ from django_throttlekit.compat import ninja
 from django_throttlekit.compat.decorators import is_trial, serving_request
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.options import ALL, UNSAFE, read_options
+from django_throttlekit.policies.options import ALL, NOT_ON_DECORATORS, UNSAFE, read_options
 from django_throttlekit.policies.policy import Policy, with_rate
 from django_throttlekit.policies.typing import Options, RateOption
 from django_throttlekit.runtime import aready_runtime, ready_runtime
@@ -67,7 +67,7 @@ class ratelimit(Binder):
             reason = f"That is not a rate. To apply a named policy, write policy={rate!r}."
             raise ConfigError("E004", "@ratelimit['rate']", rate, reason)
         read_options(self.options, "@ratelimit")
-        for option in self.options.keys() & {"paths", "views", "exclude"}:
+        for option in self.options.keys() & NOT_ON_DECORATORS:
             reason = "A decorator applies where it stands. This option belongs in settings."
             raise ConfigError("E005", f"@ratelimit[{option!r}]", self.options[option], reason)
         for option, value in {**self.options, "group": group}.items() if policy else ():

@@ -9,7 +9,7 @@ from django_throttlekit.errors import ConfigError, log_seldom
 from django_throttlekit.errors import gettext as _
 from django_throttlekit.overrides.index import OverrideIndex
 from django_throttlekit.policies.binding import Binding, Changes, Compiled
-from django_throttlekit.policies.options import hooks_in, read_options
+from django_throttlekit.policies.options import LIMITS, hooks_in, read_options
 from django_throttlekit.policies.policy import Policy, in_code
 from django_throttlekit.policies.routing import Router
 
@@ -39,7 +39,7 @@ def apply_row(row: Row, base: Policy | None) -> Policy | None:
     where = check_row(row)
     if base:
         return base.changed(row.options, where)
-    if row.options.keys() & {"rate", "tiers", "concurrency", "paths", "views"}:
+    if row.options.keys() & {*LIMITS, "paths", "views"}:
         return Policy.build(row.name, row.options, where)
     return None
 

@@ -29,6 +29,7 @@ class RequestCaller(Caller):
     """A request whose user is known: by its session or, inside a view, by a framework."""
 
     request: HttpRequest
+    _claimed: str | None = ""  # what `session_user` found, once it has looked
 
     def __init__(
         self,
@@ -103,7 +104,9 @@ class RequestCaller(Caller):
     def loaded_user(self) -> str | None:
         if isinstance(self.plain, ScopeRequest):  # Channels has loaded it
             return self.user()
-        return subjects.of_user(self._ninjas_user() or loaded_user(self.plain))
+        user = self._ninjas_user() if "auth" in self.plain.__dict__ else None
+        user = user or loaded_user(self.plain)
+        return None if user is None else subjects.of_user(user)
 
     def _ninjas_user(self) -> object:
         """The user that ninja's authentication left on `request.auth`, if it left one."""
@@ -111,11 +114,16 @@ class RequestCaller(Caller):
         return auth if self.request is self.plain and hasattr(auth, "is_authenticated") else None
 
     def session_user(self) -> str | None:
+        if self._claimed == "":
+            self._claimed = self.loaded_user() or self._read_session()
+        return self._claimed
+
+    def _read_session(self) -> str | None:
         session = getattr(self.plain, "session", None)
-        if (loaded := self.loaded_user()) or isinstance(self.plain, ScopeRequest):
-            return loaded
+        if session is None or isinstance(self.plain, ScopeRequest):
+            return None
         if not (isinstance(session, SessionBase) and session.session_key):
-            return loaded
+            return None
         try:  # from a copy, since reading the request's own session adds `Vary: Cookie`
             pk = session.__class__(session.session_key).get(SESSION_KEY)
         except Exception:  # its database or cache is down
