@@ -15,7 +15,7 @@ from tests.support.servers import free_port
 
 BARE = """
 import sys
-sys.modules.update(dict.fromkeys(["redis", "django_redis", "rest_framework", "hiredis"]))
+sys.modules.update(dict.fromkeys({missing}))
 import django
 from django.conf import settings
 from django.core import checks
@@ -29,9 +29,10 @@ print([limiter.hit(Policy("p", "1/h"), "s3cret").allowed for _ in range(2)])
 """
 
 
-def run(tmp_path, settings=None, before="", after=""):
+def run(tmp_path, settings=None, before="", after="", keep=()):
     env = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
-    code = BARE.format(settings=settings or {}, before=before, after=after)
+    missing = {"redis", "django_redis", "rest_framework", "hiredis"}.difference(keep)
+    code = BARE.format(missing=missing, settings=settings or {}, before=before, after=after)
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
@@ -48,6 +49,33 @@ def test_it_works_with_django_alone_and_its_counters_outlive_the_process(tmp_pat
 def test_production_loads_no_test_machinery(tmp_path):
     after = "print({'django.test', 'unittest'} & sys.modules.keys())"
     assert run(tmp_path, after=after)[1] == "set()"
+
+
+def test_a_site_on_redis_loads_the_fallback_and_the_ledger_only_when_it_needs_them(
+    tmp_path, redis_server
+):
+    cache = redis_server.cache("django.core.cache.backends.redis.RedisCache")
+    stores = [f"stores.{name}" for name in ("embedded", "memcached", "cache", "database")]
+    parts = [*stores, "quotas.ledger"]
+    loaded = f"print([part for part in {parts} if 'django_throttlekit.' + part in sys.modules])"
+    after = f"""
+import django_throttlekit.decorators, django_throttlekit.middleware
+{loaded}
+limiter.hit(Policy("quota", "5/month"), "a")
+{loaded}
+import redis
+redis.Redis(port={redis_server.port}).config_set("min-replicas-to-write", 1)
+print(limiter.hit(Policy("p", "1/h"), "b").allowed)
+redis.Redis(port={redis_server.port}).config_set("min-replicas-to-write", 0)
+{loaded}
+"""
+    assert run(tmp_path, {"CACHES": {"default": cache}}, after=after, keep=["redis"]) == [
+        "[True, False]",
+        "[]",
+        "['quotas.ledger']",
+        "True",
+        "['stores.embedded', 'quotas.ledger']",
+    ]
 
 
 def test_metrics_count_decisions_and_name_no_subject(tmp_path):

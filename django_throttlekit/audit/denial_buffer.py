@@ -1,7 +1,6 @@
 """The audit: denials gather in a bounded buffer, and are written in batches off the request."""
 
 import threading
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,7 +17,6 @@ MAX_ROWS = 10_000  # in the buffer
 MINUTE_ROWS = 1000  # in the table, for one policy and outcome in one minute
 SUBJECT_ROWS = 10  # of those, for one subject, which has a row for each address
 OTHERS = "(others)"  # the subject of denials for which there was no room
-PRUNE = 3600.0  # seconds between prunings
 PRUNE_BATCH = 5000
 
 Details = dict[str, Any]
@@ -61,7 +59,6 @@ class Audit:
         self.buffer: dict[Slot, Tally] = {}
         self._lock = threading.Lock()
         self._writing = False
-        self._prune_at = 0.0
 
     def record(
         self,
@@ -108,11 +105,9 @@ class Audit:
         finally:
             self._writing = False
 
-    def prune(self) -> None:
-        if time.monotonic() >= self._prune_at:
-            self._prune_at = time.monotonic() + 60  # for the next try, if this one fails
-            more = prune(self._days, PRUNE_BATCH) == PRUNE_BATCH
-            self._prune_at = 0 if more else time.monotonic() + PRUNE
+    def prune(self) -> bool:
+        """Delete a batch of old denials. True if more may be left."""
+        return prune(self._days, PRUNE_BATCH) == PRUNE_BATCH
 
 
 def write(batch: dict[Slot, Tally]) -> None:

@@ -6,7 +6,6 @@ With USE_TZ off, rows hold local times, which cannot tell the two passes of the 
 when clocks go back. All the denials of that hour count as of its first pass.
 """
 
-import time
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
@@ -25,7 +24,7 @@ FEW = 10_000  # so many rows are quick to add up anew each time
 REFUSED = ("denied", "blocked", "unavailable")  # the other outcomes let the request through
 _GRACE = MINUTE  # for workers to write the last denials of a span
 _TOP = 20  # the subjects that are kept of each span
-_INTERVAL, _AT_ONCE = 300.0, 4  # a worker's seconds between looks, and the spans of one look
+INTERVAL, _AT_ONCE = 300.0, 4  # a worker's seconds between looks, and the spans of one look
 
 
 class Count(NamedTuple):
@@ -95,24 +94,15 @@ def forget(since: datetime) -> None:
         summaries.filter(start__gt=_first_pass(since) - SPAN).delete()
 
 
-class Summariser:
-    """A chore for the writer, so that the dashboard finds the work done."""
-
-    def __init__(self) -> None:
-        self._due = 0.0
-
-    def work(self) -> None:
-        if time.monotonic() < self._due:
-            return
-        self._due = time.monotonic() + _INTERVAL
-        with session("DenialSummary") as summaries, session("Denial") as denials:
-            many, oldest = _many(denials.all()), _oldest(denials) or clock.now()
-            pruned = summaries.filter(start__lte=oldest - SPAN).exists()
-        if pruned:
-            with writing("DenialSummary") as summaries:
-                summaries.filter(start__lte=oldest - SPAN).delete()
-        if many and len(catch_up(_AT_ONCE)) == _AT_ONCE:
-            self._due = 0
+def keep_up() -> bool:
+    """Make summaries for the dashboard, and drop those of pruned rows. True if more are due."""
+    with session("DenialSummary") as summaries, session("Denial") as denials:
+        many, oldest = _many(denials.all()), _oldest(denials) or clock.now()
+        pruned = summaries.filter(start__lte=oldest - SPAN).exists()
+    if pruned:
+        with writing("DenialSummary") as summaries:
+            summaries.filter(start__lte=oldest - SPAN).delete()
+    return many and len(catch_up(_AT_ONCE)) == _AT_ONCE
 
 
 def _valid_until(summaries: Any, denials: Any) -> int:

@@ -12,7 +12,7 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.runtime.database import UNUSABLE, writing
 
-INTERVAL, PRUNE = 60.0, 3600.0  # seconds
+INTERVAL = 60.0  # seconds
 ROW_SPAN = 5 * 60_000
 MAX_POLICIES = 1000  # code may name a policy after each customer
 
@@ -39,7 +39,6 @@ class Totals:
         self._lock = threading.Lock()
         self._writing = False
         self._write_at = time.monotonic() + INTERVAL
-        self._prune_at = 0.0
 
     def add(self, policy: str, requests: int, allowed: int, denied: int, missing: int) -> None:
         with self._lock:
@@ -79,10 +78,8 @@ class Totals:
             self._writing = False
 
     def prune(self) -> None:
-        if time.monotonic() >= self._prune_at:
-            self._prune_at = time.monotonic() + PRUNE
-            with writing("PolicyTotal") as rows:
-                rows.filter(starts_at__lt=moment(clock.now()) - timedelta(self._days)).delete()
+        with writing("PolicyTotal") as rows:
+            rows.filter(starts_at__lt=moment(clock.now()) - timedelta(self._days)).delete()
 
 
 def _add_to_rows(batch: dict[str, Total]) -> None:

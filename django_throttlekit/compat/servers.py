@@ -23,13 +23,6 @@ def will_fork_unseen() -> bool:
     return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
 
 
-def outwait_threads(name: str) -> None:
-    """Before such a fork, wait for the threads of this name, which have been told to end."""
-    for thread in threading.enumerate() if will_fork_unseen() else ():
-        if thread.name == name:
-            thread.join(1)
-
-
 def pauses_between_requests() -> bool:
     """Whether threads run only during a request: on AWS Lambda, or in uWSGI without threads."""
     uwsgi = sys.modules.get("uwsgi")

@@ -48,7 +48,7 @@ class ChargeRecord(NamedTuple):
 
 
 class RowKey(NamedTuple):
-    """Which row of the ledger."""
+    """What identifies one row of the ledger."""
 
     subject: str
     start: int
@@ -92,9 +92,9 @@ class Entry:
 
 
 class Unwritten:
-    def __init__(self, place: Callable[[Charge, int], RowKey]) -> None:
-        """`place` gives the row of a charge in the period with that start."""
-        self._place = place
+    def __init__(self, row_key: Callable[[Charge, int], RowKey]) -> None:
+        """`row_key` gives the row of a charge in the period with that start."""
+        self._row_key = row_key
         self.batch: dict[RowKey, Entry] = {}  # it stays the same until it is known to be written
         self.batch_number = 0
         self._notes: deque[tuple[ChargeRecord, int, int | None]] = deque()
@@ -105,22 +105,25 @@ class Unwritten:
         # In the order that a charge passes through them, so that none is missed on its way.
         return bool(self._notes or self._lock.locked() or self._entries or self.batch)
 
-    def add(self, made: ChargeRecord, cost: int, inherited: int | None = None) -> None:
-        """Never waits for the lock: a finalizer may call this on the thread that holds it."""
-        self._notes.append((made, cost, inherited))
+    def add(self, record: ChargeRecord, cost: int, inherited: int | None = None) -> None:
+        """Note a charge. This never waits for the lock, which a finalizer's thread may hold."""
+        self._notes.append((record, cost, inherited))
         # Only its time tells whether an uncounted charge came before a reset.
-        due = made.balance is None or len(self._notes) > _MAX_UNSORTED
+        due = record.balance is None or len(self._notes) > _MAX_UNSORTED
         if due and self._lock.acquire(blocking=False):
             try:
                 self._sort()
             finally:
                 self._lock.release()
 
-    def at(self, places: Iterable[RowKey]) -> dict[RowKey, list[Entry]]:
+    def at(self, row_keys: Iterable[RowKey]) -> dict[RowKey, list[Entry]]:
         with self._lock:
             self._sort()
             tables = self.batch, self._entries
-            return {place: [table[place] for table in tables if place in table] for place in places}
+            return {
+                row_key: [table[row_key] for table in tables if row_key in table]
+                for row_key in row_keys
+            }
 
     def batches(self) -> int:
         """How many batches wait now."""
@@ -133,8 +136,8 @@ class Unwritten:
         with self._lock:
             if not self.batch:
                 self.batch_number += 1
-                places = list(islice(self._entries, BATCH))
-                self.batch = {place: self._entries.pop(place) for place in places}
+                row_keys = list(islice(self._entries, BATCH))
+                self.batch = {row_key: self._entries.pop(row_key) for row_key in row_keys}
                 for entry in self.batch.values():
                     entry.batch = self.batch_number
             return self.batch
@@ -146,13 +149,15 @@ class Unwritten:
 
     def _sort(self) -> None:
         for _ in range(len(self._notes)):
-            made, cost, inherited = self._notes.popleft()
-            (start, end), limit = made.period(), made.charge.limit
-            generation = made.balance.generation if made.balance else None
-            place = self._place(made.charge, start)
-            if place not in self._entries and not self._has_room(place):
+            record, cost, inherited = self._notes.popleft()
+            (start, end), limit = record.period(), record.charge.limit
+            generation = record.balance.generation if record.balance else None
+            row_key = self._row_key(record.charge, start)
+            if row_key not in self._entries and not self._has_room(row_key):
                 continue
-            entry = self._entries.get(place) or self._entries.setdefault(place, Entry(limit, end))
+            entry = self._entries.get(row_key) or self._entries.setdefault(
+                row_key, Entry(limit, end)
+            )
             if cost or generation is not None:
                 entry.limit, entry.end = limit, end
             if cost < 0:
@@ -162,14 +167,14 @@ class Unwritten:
             if generation is not None:
                 entry.costs[generation] = entry.costs.get(generation, 0) + cost
                 if cost:
-                    entry.add_to_lot(generation, made.at, cost)
+                    entry.add_to_lot(generation, record.at, cost)
             elif cost:
                 entry.uncounted += cost
                 entry.uncounted_since = entry.uncounted_since or clock.now()
 
-    def _has_room(self, place: RowKey) -> bool:
+    def _has_room(self, row_key: RowKey) -> bool:
         size = len(self._entries)
-        if size >= MAX_ENTRIES or (size >= MAX_ENTRIES // 2 and not is_account(place.subject)):
+        if size >= MAX_ENTRIES or (size >= MAX_ENTRIES // 2 and not is_account(row_key.subject)):
             log_seldom(
                 "ledger full", "Too much quota use waits for the database, and some is lost."
             )

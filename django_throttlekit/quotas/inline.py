@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Traces:
-    """What a test has done to the ledger. It outlives a change of settings."""
+    """What a test has done to the ledger. The traces outlive a change of settings."""
 
     counters: set[tuple[str, str]] = field(default_factory=set)  # each with its policy
     adjusted: set[RowKey] = field(default_factory=set)  # rows that the store has yet to hear of
@@ -56,9 +56,9 @@ class InlineLedger(Ledger):
 
         A test's transaction never commits, so this is done before the next decision instead.
         """
-        places, self._traces.adjusted = self._traces.adjusted, set()
-        if places:
-            self._raise(row for row, _ in (self._read(places) or {}).values())
+        row_keys, self._traces.adjusted = self._traces.adjusted, set()
+        if row_keys:
+            self._raise(row for row, _ in (self._read(row_keys) or {}).values())
 
     def flush(self) -> None:
         with self._flushing:  # a test may start threads
@@ -76,15 +76,15 @@ class InlineLedger(Ledger):
                 self.flush()
         return result
 
-    def _place(self, charge: Charge, start: int) -> RowKey:
-        place = super()._place(charge, start)
+    def _row_key(self, charge: Charge, start: int) -> RowKey:
+        row_key = super()._row_key(charge, start)
         if isinstance(self._stores.primary.store, MemoryStore):  # a server's quotas outlive a clear
-            self._traces.counters.add((charge.limit.policy, place.counter))
-        return place
+            self._traces.counters.add((charge.limit.policy, row_key.counter))
+        return row_key
 
-    def _read(self, places: Collection[RowKey]) -> rows.Found | None:
+    def _read(self, row_keys: Collection[RowKey]) -> rows.Found | None:
         with suppress(*self.refusals):
-            return rows.read(places, self._worker)
+            return rows.read(row_keys, self._worker)
         return None
 
     def _raise_on_commit(self, alias: str, changed: list[QuotaUsage]) -> None:
@@ -93,8 +93,9 @@ class InlineLedger(Ledger):
         else:
             self._raise(changed)
 
-    def wake(self) -> None:
-        """A test has one host."""
+    @property
+    def must_wake(self) -> bool:
+        return False  # a test has one host
 
     def _origin(self) -> None:
         return None

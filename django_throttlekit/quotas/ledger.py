@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import uuid
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING
 from django.apps import apps
 from django.db import IntegrityError, connections, router, transaction
 
-from django_throttlekit.core import calendar, clock
+from django_throttlekit.core import clock
+from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.types import CEILING, Balance, Charge, Op
 from django_throttlekit.quotas import rows, thresholds
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from django_throttlekit.models import QuotaUsage
 
 MAX_REFERENCE = 200
-PRUNE = 3600.0  # seconds between prunings
-SWEEP = 30.0  # seconds between looks for the notices that another worker has left
+SWEEP = 30.0  # seconds between looks for the thresholds that another worker has left unannounced
 
 
 class Ledger:
@@ -38,19 +37,19 @@ class Ledger:
         """`namespace` keeps its rows apart, as it does the store's counters."""
         self._stores, self._suffix = stores, namespace and f"@{namespace}"
         self._has_tables = apps.is_installed("django_throttlekit")
-        self._worker, self._unwritten = uuid.uuid4(), Unwritten(self._place)
+        self._worker, self._unwritten = uuid.uuid4(), Unwritten(self._row_key)
         self._reader = Reader(partial(rows.read, worker=self._worker))
         self._announcer = thresholds.Announcer()
         self._sync = Sync(stores, self._raise)
-        self._sweep_at = self._prune_at = 0.0
-        self._woke_early = False  # before the process had met a quota
+        self._sweep = Periodic(self._look_for_thresholds, SWEEP)
+        self._has_woken = False
 
     # For the engine
 
-    def add(self, made: ChargeRecord, cost: int, inherited: int | None = None) -> None:
+    def add(self, record: ChargeRecord, cost: int, inherited: int | None = None) -> None:
         """Bill a final charge. `inherited` is a count of format 1 that the store was found with."""
         if self._has_tables:
-            self._unwritten.add(made, cost, inherited)
+            self._unwritten.add(record, cost, inherited)
 
     def note_refusals(self, result: Result) -> None:
         """Tell the rows of the quotas that are over their limit, which may be a new, lower one."""
@@ -58,33 +57,30 @@ class Ledger:
             if reading.over and reading.balance:
                 self.add(ChargeRecord(charge, reading.reset - 1, reading.balance), 0)
 
-    def take_back(self, made: ChargeRecord, amount: int) -> None:
+    def take_back(self, record: ChargeRecord, amount: int) -> None:
         """Lower a cost that is on the bill already. It blocks.
 
         Any worker may be raising the store to that bill, and would undo a plain settlement. So the
         store is told that more has been `returned`, which the row will say too.
         """
-        look, then = made.charge._replace(cost=0), made.balance
+        look, then = record.charge._replace(cost=0), record.balance
         for held in self._stores.run(Op.LOOK, [look]).readings if then else ():
-            same = not held.unknown and held.reset == made.period()[1] == look.ends.end
+            same = not held.unknown and held.reset == record.period()[1] == look.ends.end
             if same and then and held.balance and held.balance.generation == then.generation:
                 lower = held.balance._replace(used=0, returned=held.balance.returned + amount)
                 self._stores.restore([look._replace(balance=lower)])
-        self.add(made, -amount)
+        self.add(record, -amount)
 
     def wake(self) -> None:
         """After idling, and before a request is decided: learn what other hosts have written."""
-        self._woke_early = not calendar.in_use()
-        if self._has_tables and not self._woke_early:
+        self._has_woken = True
+        if self._has_tables:
             self._sync.hurry()
 
     @property
     def must_wake(self) -> bool:
-        """Whether another request is waking it, or the process is about to judge its first quota.
-
-        A command may judge no other.
-        """
-        return bool(self._sync.hurrying) or (self._woke_early and calendar.in_use())
+        """Whether this is the process's first quota, or another request is waking the ledger."""
+        return not self._has_woken or bool(self._sync.hurrying)
 
     def complete(self, op: Op, charges: Sequence[Charge], result: Result) -> Result:
         """Run a call again, with what the ledger knows of its quotas. It blocks."""
@@ -97,26 +93,26 @@ class Ledger:
         for charge in charges:
             if charge.limit.is_quota:
                 ends = in_period(charge.ends, result.now)
-                place = self._place(charge, ends.start)
-                quotas[place] = charge._replace(ends=ends)
+                row_key = self._row_key(charge, ends.start)
+                quotas[row_key] = charge._replace(ends=ends)
                 # This also has the store raised soon, in case the ledger cannot be read now.
-                self.add(ChargeRecord(quotas[place]), 0, counts.get(charge.key))
+                self.add(ChargeRecord(quotas[row_key]), 0, counts.get(charge.key))
         balances = self._balances(quotas)
-        known = {c.key: c._replace(balance=balances[place]) for place, c in quotas.items()}
+        known = {c.key: c._replace(balance=balances[row_key]) for row_key, c in quotas.items()}
         result = self._stores.run(op, [known.get(charge.key, charge) for charge in charges])
         given = {charge.key: charge for charge in charges if charge.key in known}
         return result._replace(charges=[given.get(c.key, c) for c in result.charges])
 
     def balance(self, charge: Charge) -> Balance:
         """Where a quota stands, without asking the store. It blocks."""
-        place = self._place(charge, charge.ends.start)
-        return self._balances({place: charge})[place]
+        row_key = self._row_key(charge, charge.ends.start)
+        return self._balances({row_key: charge})[row_key]
 
     def grant(self, charge: Charge, amount: int, reference: str | None) -> QuotaUsage | None:
         """Add to the present period, in the caller's transaction. None for a repeat."""
         if reference and not (reference.isprintable() and len(reference) <= MAX_REFERENCE):
             raise ValueError(f"A reference is printable text of up to {MAX_REFERENCE} characters.")
-        entries = {self._place(charge, charge.ends.start): Entry(charge.limit, charge.ends.end)}
+        entries = {self._row_key(charge, charge.ends.start): Entry(charge.limit, charge.ends.end)}
         with writing("QuotaUsage") as usages:
             try:
                 with transaction.atomic(usages.db):
@@ -145,10 +141,12 @@ class Ledger:
         if any(reading.unknown for reading in looked.readings):
             looked = self.complete(Op.LOOK, quotas, looked)
         pairs = zip(looked.charges, looked.readings, strict=True)
-        held = {self._place(c, c.ends.start): r.balance for c, r in pairs if r.balance}
-        by_place = {self._place(charge, charge.ends.start): charge for charge in quotas}
-        entries = {place: Entry(c.limit, c.ends.end) for place, c in by_place.items()}
-        unused = {place for place, old in held.items() if not old.used and self._is_primary(looked)}
+        held = {self._row_key(c, c.ends.start): r.balance for c, r in pairs if r.balance}
+        by_key = {self._row_key(charge, charge.ends.start): charge for charge in quotas}
+        entries = {row_key: Entry(c.limit, c.ends.end) for row_key, c in by_key.items()}
+        unused = {
+            row_key for row_key, old in held.items() if not old.used and self._is_primary(looked)
+        }
         try:
             with writing("QuotaUsage") as usages:
                 changed = rows.lock(
@@ -160,8 +158,8 @@ class Ledger:
                 rows.save(usages, changed)
         except self.refusals:  # the store goes first, and the ledger follows when it can
             fresh = [
-                by_place[place]._replace(balance=Balance(0, old.granted, old.generation + 1))
-                for place, old in held.items()
+                by_key[row_key]._replace(balance=Balance(0, old.granted, old.generation + 1))
+                for row_key, old in held.items()
             ]
             for charge in fresh:
                 self.add(ChargeRecord(charge, balance=charge.balance), 0)
@@ -184,19 +182,18 @@ class Ledger:
         finally:
             self._announce()
 
-    def prune(self) -> None:
-        if not self._has_tables:
-            return
-        if calendar.in_use():
+    def poll(self) -> None:
+        """Look for what other workers have written, if that is due."""
+        if self._has_tables:
+            if threshold_reached.receivers:
+                self._sweep()
             self._sync.poll()
-            if threshold_reached.receivers and time.monotonic() >= self._sweep_at:
-                self._sweep_at, self._announcer.due = time.monotonic() + SWEEP, True
-        if time.monotonic() >= self._prune_at:
-            self._prune_at = time.monotonic() + 60  # for the next try, if this one fails
-            self._prune_at = 0 if rows.prune() else time.monotonic() + PRUNE
+
+    def _look_for_thresholds(self) -> None:
+        self._announcer.due = True
 
     def _write(self, batch: dict[RowKey, Entry]) -> None:
-        new = {place: entry for place, entry in batch.items() if entry.deserves_row}
+        new = {row_key: entry for row_key, entry in batch.items() if entry.deserves_row}
         origin, reached = self._origin(), []
         with writing("QuotaUsage") as usages:
             unwritten = rows.mark(usages, self._worker, self._unwritten.batch_number)
@@ -214,7 +211,7 @@ class Ledger:
                         reached += thresholds.claim(row, entry.limit.thresholds)
                 rows.save(usages, changed)
                 model("QuotaNotice").objects.using(usages.db).bulk_create(reached)
-        if reached or not unwritten:  # the try that did commit may have left notices
+        if reached or not unwritten:  # the try that did commit may have reached thresholds
             self._announcer.due = True
         try:
             self._raise(changed)
@@ -226,7 +223,7 @@ class Ledger:
     def _is_primary(self, result: Result) -> bool:
         return result.source is not None and not result.source.degraded
 
-    def _place(self, charge: Charge, start: int) -> RowKey:
+    def _row_key(self, charge: Charge, start: int) -> RowKey:
         return RowKey(charge.subject, start, charge.limit.counter + self._suffix)
 
     def _balances(self, quotas: dict[RowKey, Charge]) -> dict[RowKey, Balance]:
@@ -234,21 +231,21 @@ class Ledger:
         if not self._has_tables:
             return dict.fromkeys(quotas, Balance())
         own, found, balances = self._unwritten.at(quotas), self._read(quotas) or {}, {}
-        for place, charge in quotas.items():
-            blank = rows.new_row(place, Entry(charge.limit, charge.ends.end))
-            row, written = found.get(place, (blank, 0))
-            balances[place] = rows.balance_of(rows.including(row, own[place], written))
+        for row_key, charge in quotas.items():
+            blank = rows.new_row(row_key, Entry(charge.limit, charge.ends.end))
+            row, written = found.get(row_key, (blank, 0))
+            balances[row_key] = rows.balance_of(rows.including(row, own[row_key], written))
         return balances
 
-    def _read(self, places: Collection[RowKey]) -> rows.Found | None:
+    def _read(self, row_keys: Collection[RowKey]) -> rows.Found | None:
         connection = connections[router.db_for_write(model("QuotaUsage"))]
         mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
         if connection.in_atomic_block and mode.upper() == "EXCLUSIVE":
             try:  # this request's own transaction keeps every other reader out of SQLite
-                return rows.read(places, self._worker)
+                return rows.read(row_keys, self._worker)
             except UNUSABLE:
                 return None
-        return self._reader.read(places)
+        return self._reader.read(row_keys)
 
     def _raise(self, changed: Iterable[QuotaUsage]) -> None:
         """Raise the store to rows that are committed."""

@@ -50,12 +50,12 @@ def charge_of(row: QuotaUsage) -> Charge:
     return Charge(row.subject, limit, 0, ends=ends, balance=balance_of(row))
 
 
-def new_row(place: RowKey, entry: Entry) -> QuotaUsage:
+def new_row(row_key: RowKey, entry: Entry) -> QuotaUsage:
     row: QuotaUsage = model("QuotaUsage")(
         policy=entry.limit.policy,
-        subject=place.subject,
-        counter=place.counter,
-        starts_at=moment(place.start),
+        subject=row_key.subject,
+        counter=row_key.counter,
+        starts_at=moment(row_key.start),
     )
     _describe(row, entry)
     return row
@@ -104,17 +104,17 @@ def including(row: QuotaUsage, entries: Iterable[Entry], written: int) -> QuotaU
     return row
 
 
-def _near(usages: Any, places: Collection[RowKey]) -> Any:
-    """The rows at these places, and perhaps a few more."""
-    subjects, starts, counters = map(set, zip(*places, strict=True))
+def _near(usages: Any, row_keys: Collection[RowKey]) -> Any:
+    """The rows at these keys, and perhaps a few more."""
+    subjects, starts, counters = map(set, zip(*row_keys, strict=True))
     return usages.filter(
         subject__in=subjects, starts_at__in=[*map(moment, starts)], counter__in=counters
     )
 
 
-def read(places: Collection[RowKey], worker: UUID) -> Found:
+def read(row_keys: Collection[RowKey], worker: UUID) -> Found:
     """The worker's mark comes in the same statement, so no batch can commit between the two."""
-    found, ordered = {}, list(places)
+    found, ordered = {}, list(row_keys)
     with session("QuotaUsage") as usages:
         mark = Subquery(model("LedgerMark").objects.filter(worker=worker).values("batch"))
         for first in range(0, len(ordered), BATCH):
@@ -123,21 +123,25 @@ def read(places: Collection[RowKey], worker: UUID) -> Found:
     return found
 
 
-def lock(usages: Any, places: Collection[RowKey], new: Mapping[RowKey, Entry]) -> list[QuotaUsage]:
-    """Lock the rows at these places, after making those of `new` that are missing.
+def lock(
+    usages: Any, row_keys: Collection[RowKey], new: Mapping[RowKey, Entry]
+) -> list[QuotaUsage]:
+    """Lock the rows at these keys, after making those of `new` that are missing.
 
     Workers make rows in one order and then lock them in one order, so that none deadlock.
     """
 
     def ids() -> dict[RowKey, int]:
-        near = _near(usages, places).only("subject", "starts_at", "counter")
-        return {place: row.pk for row in near if (place := row_key_of(row)) in places}
+        near = _near(usages, row_keys).only("subject", "starts_at", "counter")
+        return {row_key: row.pk for row in near if (row_key := row_key_of(row)) in row_keys}
 
     # On SQLite, a transaction that reads before it writes fails at once beside another writer.
     # On MySQL, an insert that meets its row takes a shared lock, on which two workers deadlock.
     known = {} if new and connections[usages.db].vendor == "sqlite" else ids()
     if missing := sorted(new.keys() - known.keys()):
-        usages.bulk_create([new_row(place, new[place]) for place in missing], ignore_conflicts=True)
+        usages.bulk_create(
+            [new_row(row_key, new[row_key]) for row_key in missing], ignore_conflicts=True
+        )
         known = ids()
     found = list(usages.filter(pk__in=known.values()).order_by("pk").select_for_update())
     if new.keys() - map(

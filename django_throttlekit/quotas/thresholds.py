@@ -1,13 +1,12 @@
 """Thresholds: noted on a locked row, and announced by whichever worker gets to them first.
 
-A notice waits in the database, so it outlives the worker that made it. It is deleted just before
-it is sent, so it is never sent twice.
+A threshold that was reached waits in the database as a QuotaNotice, which outlives the worker that
+made it. That row is deleted just before its signal is sent, so no signal is sent twice.
 """
 
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Iterable
 from dataclasses import asdict
 from fractions import Fraction
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from django.db import connections
 
+from django_throttlekit.core.background import Pool
 from django_throttlekit.core.decision import Usage
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.policies.policy import Policy
@@ -28,7 +28,7 @@ _MAX_CLAIMS = 1000  # of one row; each grant or change of plan makes another lim
 
 
 def claim(row: QuotaUsage, thresholds: Iterable[float]) -> list[QuotaNotice]:
-    """Note on the row the thresholds that it has newly reached. Gives notices yet to be saved."""
+    """Note on the row the thresholds that it has newly reached. Gives unsaved rows for them."""
     limit, used = row.limit + row.granted, row.used_since_reset
     claims, notices = row.announced.split(), []
     for threshold in sorted(thresholds):
@@ -49,7 +49,7 @@ def claim(row: QuotaUsage, thresholds: Iterable[float]) -> list[QuotaNotice]:
 
 
 def send_next() -> bool:
-    """Send the oldest notice, unless another worker takes it. False if there is none."""
+    """Announce the oldest threshold, unless another worker takes it. False if there is none."""
     with session("QuotaNotice") as notices:
         notice = notices.order_by("pk").first()
     if notice is None:
@@ -69,11 +69,11 @@ def send_next() -> bool:
 
 
 class Announcer:
-    """Sends notices on a thread of its own, so that a slow receiver holds up no write."""
+    """Sends `threshold_reached` from a pool, so that a slow receiver holds up no write."""
 
     def __init__(self) -> None:
-        self.due = False  # whether notices may be waiting in the database
-        self._sending = False
+        self.due = False  # whether thresholds may be waiting in the database
+        self._sending, self._pool = False, Pool("thresholds", 1)
 
     @property
     def pending(self) -> bool:
@@ -82,10 +82,7 @@ class Announcer:
     def start(self) -> None:
         if self.due and not self._sending:
             self._sending = True
-            try:
-                threading.Thread(None, self._serve, "throttlekit-notices", daemon=True).start()
-            except RuntimeError:  # the process is ending
-                self._serve()
+            self._pool.start(self._serve)
 
     def _serve(self) -> None:
         self.due = False
@@ -93,6 +90,6 @@ class Announcer:
             while send_next():
                 connections.close_all()  # those that the receivers opened on this thread
         except UNUSABLE as error:
-            log_seldom("notices", "Thresholds cannot be announced yet (%r).", error, every=600)
+            log_seldom("announce", "Thresholds cannot be announced yet (%r).", error, every=600)
         finally:
             self._sending = False

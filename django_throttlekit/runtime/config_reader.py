@@ -37,12 +37,12 @@ class Page(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Stored:
+class StoredConfig:
     rows: list[Row] | None = None  # None until they are read
     pages: Mapping[int, Page] = field(default_factory=dict)
     revisions: Mapping[str, int] = field(default_factory=dict)
 
-    def rules_not_in(self, other: "Stored") -> Iterator[Rule]:
+    def rules_not_in(self, other: "StoredConfig") -> Iterator[Rule]:
         for number, page in self.pages.items():
             theirs = other.pages.get(number)
             if theirs is None:
@@ -63,7 +63,7 @@ def revise(parts: Iterable[str]) -> None:
             revisions.update_or_create(part=part, defaults={"token": secrets.randbits(63)})
 
 
-def read(known: Stored, thorough: bool) -> Stored:
+def read(known: StoredConfig, thorough: bool) -> StoredConfig:
     """What is stored now. It shares with `known` each page that has not changed."""
     with session("Revision") as table:
         revisions = dict(table.values_list("part", "token"))  # first, so that no change is missed
@@ -72,7 +72,7 @@ def read(known: Stored, thorough: bool) -> Stored:
         rows = _read_policies() if thorough or POLICIES in revised else known.rows
         numbers = {int(part) for part in revised - {POLICIES, EVERYTHING}}
         pages = _read_pages(known.pages, numbers, thorough) if thorough or numbers else known.pages
-    return Stored(rows=rows, pages=pages, revisions=revisions)
+    return StoredConfig(rows=rows, pages=pages, revisions=revisions)
 
 
 def _read_policies() -> list[Row]:

@@ -11,9 +11,8 @@ from django.db import Error, OperationalError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_throttlekit.compat.connections import reconfigured, unwatched
-from django_throttlekit.stores.base import Busy, attempts
-from django_throttlekit.stores.batching import Contended
-from django_throttlekit.stores.host_lock import hang_up, host_turn
+from django_throttlekit.stores.base import Busy, Contended, attempts
+from django_throttlekit.stores.host_lock import hang_up, host_lock
 
 # The database is down or not migrated, the app is not installed, or there is no database at all.
 UNUSABLE = (Error, LookupError, ImproperlyConfigured)
@@ -26,17 +25,17 @@ _TIMEOUTS = {
     "set_config('idle_in_transaction_session_timeout', '30s', true)",
     "mysql": "SET SESSION lock_wait_timeout = 1, innodb_lock_wait_timeout = 1",
 }
-_turn_patience: ContextVar[Callable[[], float] | None] = ContextVar("turn_patience", default=None)
+_lock_patience: ContextVar[Callable[[], float] | None] = ContextVar("lock_patience", default=None)
 
 
 def model(name: str) -> Any:
-    """The package is imported before models can be."""
+    """Give one of our models by name, since the package is imported before models can be."""
     return apps.get_model("django_throttlekit", name)
 
 
 @contextmanager
 def session(name: str) -> Iterator[Any]:
-    """A model's rows on its primary, which unlike a replica never lags. It leaves no connection.
+    """Give a model's manager on the primary, which never lags, and leave no connection open.
 
     Under a test runner this is the test's own connection. A savepoint keeps a failure from
     breaking the test's transaction, and the queries go unlogged, so that `assertNumQueries`
@@ -66,17 +65,17 @@ def writing(name: str) -> Iterator[Any]:
 
 
 @contextmanager
-def taking_turns(patience: Callable[[], float]) -> Iterator[None]:
+def using_host_lock(patience: Callable[[], float]) -> Iterator[None]:
     """Let the workers of a host open one connection among them, for the sessions inside.
 
-    A session goes ahead when one worker, which may be frozen, has held the turn for `patience()`
+    A session goes ahead when one worker, which may be frozen, has held the lock for `patience()`
     seconds. That is asked throughout the wait, since a process that begins to stop has less.
     """
-    token = _turn_patience.set(patience)
+    token = _lock_patience.set(patience)
     try:
         yield
     finally:
-        _turn_patience.reset(token)
+        _lock_patience.reset(token)
 
 
 def _open(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
@@ -85,9 +84,9 @@ def _open(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
     if timeouts is None:
         stack.enter_context(reconfigured(connection, {}))
         return
-    while (patience := _turn_patience.get()) is not None:
+    while (patience := _lock_patience.get()) is not None:
         with suppress(Contended):
-            stack.enter_context(host_turn(connection.settings_dict, patience))
+            stack.enter_context(host_lock(connection.settings_dict, patience))
             break
     stack.enter_context(reconfigured(connection, {"connect_timeout": 5}))
     stack.callback(hang_up, connection)
@@ -103,7 +102,7 @@ def _begin_alone(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
     A writer that waits in SQLite's way holds a lock meanwhile, and a view that has read and then
     writes fails on that lock at once.
     """
-    patience = _turn_patience.get()
+    patience = _lock_patience.get()
     lulls_come = connection.settings_dict["CONN_MAX_AGE"] == 0
     wants_lull = lulls_come and not locks_at_begin(connection)
     # Only an `init_command` may wait for a lock: if that fails, Django leaves the file open.

@@ -1,17 +1,16 @@
 """Notices hosts that serve one project from stores of their own, and so each count alone."""
 
 import socket
-import time
 from contextlib import suppress
 from datetime import timedelta
 from itertools import combinations
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.types import Op
-from django_throttlekit.quotas.sync import BIRTH
 from django_throttlekit.runtime.database import session, writing
-from django_throttlekit.stores.base import Busy, Store, StoreError
+from django_throttlekit.stores.base import BIRTH, Busy, Store, StoreError
 
 FIRST, EVERY = 60.0, 300.0  # seconds before a worker's first trace, and between traces
 OVERLAP = timedelta(minutes=15)  # longer than an old and a new container run together in a deploy
@@ -21,13 +20,12 @@ RECENT = timedelta(hours=1)
 class HostTrace:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._due = time.monotonic() + FIRST
+        self.leave = Periodic(self._write, EVERY, first=FIRST)
 
-    def leave(self) -> None:
-        """Note in the database that this host's store is in use, if that is due."""
-        if self._store.reach != "host" or time.monotonic() < self._due:
+    def _write(self) -> None:
+        """Note in the database that this host's store is in use."""
+        if self._store.reach != "host":
             return
-        self._due = time.monotonic() + EVERY
         with suppress(StoreError, Busy):  # an outage has its own report
             # Not by the host's name: containers that share a volume share a store.
             [reading] = self._store.run(Op.HIT, BIRTH)[1]

@@ -11,13 +11,14 @@ from django.dispatch import receiver
 from django_throttlekit import conf
 from django_throttlekit.compat.connections import follow_greenlets
 from django_throttlekit.compat.testrunner import under_test
+from django_throttlekit.core.forks import ForkSafeLock
 from django_throttlekit.runtime import shutdown, testparts
 from django_throttlekit.runtime.process import Runtime, in_production
-from django_throttlekit.stores.embedded import EmbeddedStore
+from django_throttlekit.stores.base import Store
 
 _current: Runtime | None = None
 _built_under_test = False
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 _pid = os.getpid()
 
 
@@ -78,26 +79,25 @@ def _on_setting_changed(setting: str, **kwargs: object) -> None:
         discard_runtime()
 
 
-def _embedded_stores() -> list[EmbeddedStore]:
-    stores = [breaker.store for breaker in _current.stores.all] if _current else []
-    return [store for store in stores if isinstance(store, EmbeddedStore)]
+def _stores() -> list[Store]:
+    return [breaker.store for breaker in _current.stores.all] if _current else []
 
 
 def _notice_fork() -> None:
-    """uWSGI forks without running Python's hooks, so only the process id tells."""
+    """Drop the parent's runtime after a fork by uWSGI, which runs none of Python's hooks."""
     if os.getpid() != _pid:
         with _lock:  # free at such a fork, since no thread of ours had started
             if os.getpid() != _pid:
-                for store in _embedded_stores():
-                    store.close()  # or SQLite would take the parent's locks for this process's
+                for store in _stores():
+                    with store.closed_for_fork():
+                        pass  # or SQLite would take the parent's locks for this process's
                 _forget_parent()
 
 
 def _forget_parent() -> None:
-    """A child has none of the threads, and must not use the parent's sockets or its buffers."""
-    global _current, _lock, _pid
-    _current, _lock = None, threading.RLock()
-    _pid = os.getpid()
+    """Drop the runtime in a child, which must not use the parent's sockets or buffers."""
+    global _current, _pid
+    _current, _pid = None, os.getpid()
 
 
 _forking = threading.local()
@@ -106,8 +106,8 @@ _forking = threading.local()
 def _before_fork() -> None:
     _notice_fork()
     _forking.pause = ExitStack()
-    for store in _embedded_stores():
-        _forking.pause.enter_context(store.closed())
+    for store in _stores():
+        _forking.pause.enter_context(store.closed_for_fork())
 
 
 if hasattr(os, "register_at_fork"):

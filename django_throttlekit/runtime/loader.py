@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
+from django_throttlekit.core.background import Runner
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
 from django_throttlekit.errors import log_seldom
@@ -13,9 +14,8 @@ from django_throttlekit.overrides.index import OverrideIndex
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.runtime import config_reader
-from django_throttlekit.runtime.config_reader import Stored
-from django_throttlekit.runtime.database import UNUSABLE, taking_turns
-from django_throttlekit.runtime.periodic import PeriodicThread
+from django_throttlekit.runtime.config_reader import StoredConfig
+from django_throttlekit.runtime.database import UNUSABLE, using_host_lock
 from django_throttlekit.stores.base import Busy, StoreError
 from django_throttlekit.stores.failover.failover import Failover
 
@@ -25,7 +25,7 @@ RELOAD, RETRY = 45.0, 1.0  # between thorough reads of the database, and after o
 IDLE = 4.0  # without a request, after which polling stops
 FRESH = 1.0  # since the last poll, after which a request waits for another
 FIRST_WAIT, WAIT = 3.0, 1.0  # the longest that it waits: for the first snapshot, and later
-TURN = 0.25  # the longest that a read waits for another worker's connection to close
+LOCK_WAIT = 0.25  # the longest that a read waits for another worker's connection to close
 
 # Workers learn of a change by watching a counter, which every store can hold.
 _CHANGES = [Charge("changes", Limit(Algorithm.ANCHORED_WINDOW, 10**9, DAY, 10**9, counter="news"))]
@@ -37,7 +37,7 @@ class Loader:
     def __init__(self, configured: Mapping[str, Policy], stores: Failover) -> None:
         self._configured, self._stores = configured, stores
         self.snapshot = Snapshot(configured, self.check)
-        self._stored, self._index = Stored(), OverrideIndex()
+        self._stored, self._index = StoredConfig(), OverrideIndex()
         self._installing = threading.RLock()
 
     @property
@@ -60,7 +60,7 @@ class Loader:
                     self.install(found)
                     return self.snapshot
 
-    def install(self, found: Stored) -> None:
+    def install(self, found: StoredConfig) -> None:
         with self._installing:
             known = self._stored
             removed, added = list(known.rules_not_in(found)), list(found.rules_not_in(known))
@@ -92,11 +92,11 @@ class PollingLoader(Loader):
         self, configured: Mapping[str, Policy], stores: Failover, on_poll: Callable[[], None]
     ) -> None:
         super().__init__(configured, stores)
-        self.thread = PeriodicThread("policies", POLL, self._poll)
+        self.thread = Runner("policies", POLL, self._poll)
         self._on_poll = on_poll
         self._polled = threading.Condition()
         self._asked_at = self._polled_at = 0.0
-        # It is endless once a wait has run out, so that a hung database holds up no more requests.
+        # Endless once a wait has run out, so that a hung database holds up no more requests.
         self._fresh_for = FRESH
         self._news: object = None
         self._due, self._failing = 0.0, False
@@ -156,7 +156,7 @@ class PollingLoader(Loader):
             return
         self._news = news
         try:
-            with taking_turns(lambda: TURN):
+            with using_host_lock(lambda: LOCK_WAIT):
                 self.load(thorough)
         except UNUSABLE as error:
             self._due, self._failing = time.monotonic() + RETRY, True

@@ -16,7 +16,7 @@ class Metrics:
     on = False  # callers test this first, so that unused metrics cost nothing
 
     def look_for_provider(self) -> None:
-        """We never import OpenTelemetry ourselves. The providers in its API are stand-ins."""
+        """We never import OpenTelemetry ourselves. The providers in its API do nothing."""
         api = sys.modules.get("opentelemetry.metrics")
         if self.on or api is None or not hasattr(api, "get_meter_provider"):  # it is mid-import
             return

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import close_old_connections
 
+from django_throttlekit.audit import summaries
 from django_throttlekit.audit.denial_buffer import Audit
-from django_throttlekit.audit.summaries import Summariser
 from django_throttlekit.audit.totals import Totals
 from django_throttlekit.conf import Config
+from django_throttlekit.core.background import Periodic
+from django_throttlekit.core.lazy import Lazy
 from django_throttlekit.policies.addresses import Addressing
-from django_throttlekit.quotas.ledger import Ledger
+from django_throttlekit.quotas import rows
 from django_throttlekit.runtime.hosts import HostTrace
 from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader, PollingLoader
@@ -24,6 +27,11 @@ from django_throttlekit.stores.failover.denial_cache import DenialCache
 from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.selection import choose
 
+if TYPE_CHECKING:
+    from django_throttlekit.quotas.ledger import Ledger
+
+PRUNE = 3600.0  # seconds between prunings of each table
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Runtime:
@@ -32,7 +40,7 @@ class Runtime:
     stores: Failover
     loader: Loader
     audit: Audit
-    ledger: Ledger
+    lazy_ledger: Lazy["Ledger"]
     totals: Totals
     keys: KeyWatch
     writer: Writer
@@ -41,11 +49,17 @@ class Runtime:
     at_start_up: Callable[[], None]  # called as the middleware loads
     close_old_connections: Callable[[], None]  # for an entry point that is outside Django's handler
 
+    @property
+    def ledger(self) -> "Ledger":
+        """The ledger, which is loaded when the process first meets a quota."""
+        return self.lazy_ledger.get()
+
     def refresh(self) -> None:
         """Get ready for a request. It blocks, and is needed only while the loader is `stale`."""
         self.metrics.look_for_provider()
         self.writer.start()
-        self.ledger.wake()  # first: once the loader is fresh, other requests do not come this way
+        if ledger := self.lazy_ledger.built:
+            ledger.wake()  # first: once the loader is fresh, other requests do not come this way
         self.loader.refresh()
 
     def close(self) -> None:
@@ -54,7 +68,7 @@ class Runtime:
 
 
 def _raise_check_errors() -> None:
-    """Gunicorn and uvicorn run no system checks."""
+    """Raise the first error of our system checks, since gunicorn and uvicorn run none."""
     if not apps.is_installed("django_throttlekit"):
         raise ImproperlyConfigured(
             'Add "django_throttlekit" to INSTALLED_APPS, and run migrate. Without its tables, '
@@ -71,23 +85,36 @@ def in_production(config: Config) -> Runtime:
         choose(config.cache, config.state_dir, config.store_timeout),
         config.on_store_error,
         meter=metrics,
-        recent=DenialCache(),
+        denial_cache=DenialCache(),
     )
-    ledger = Ledger(stores)
     loader = PollingLoader(config.policies, stores, on_poll=metrics.look_for_provider)
     totals = Totals(config.audit_days, due_now=lambda: writer.stopping or not loader.in_use)
-    writer: Writer = BackgroundWriter(
-        [audit, ledger, totals],
+    writer: BackgroundWriter = BackgroundWriter(
+        [audit, totals],
         in_use=lambda: loader.in_use,
-        chores=[HostTrace(stores.primary.store).leave, Summariser().work],
+        chores=[
+            Periodic(audit.prune, PRUNE),
+            Periodic(rows.prune, PRUNE),
+            Periodic(totals.prune, PRUNE),
+            HostTrace(stores.primary.store).leave,
+            Periodic(summaries.keep_up, summaries.INTERVAL),
+        ],
     )
+
+    def load_ledger() -> "Ledger":
+        from django_throttlekit.quotas.ledger import Ledger
+
+        ledger = Ledger(stores)
+        writer.add(ledger, ledger.poll)
+        return ledger
+
     return Runtime(
         config=config,
         addressing=config.addressing(),
         stores=stores,
         loader=loader,
         audit=audit,
-        ledger=ledger,
+        lazy_ledger=Lazy(load_ledger),
         totals=totals,
         keys=KeyWatch(),
         writer=writer,

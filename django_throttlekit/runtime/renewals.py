@@ -5,8 +5,8 @@ import time
 import weakref
 from typing import Protocol
 
+from django_throttlekit.core.background import Runner, run_logged
 from django_throttlekit.policies.limits import LEASE
-from django_throttlekit.runtime.periodic import PeriodicThread
 
 
 class Renewable(Protocol):
@@ -20,7 +20,7 @@ class SlotRenewer:
         # Weak, so that a slot that nothing is left to give back lapses too.
         self._held: weakref.WeakSet[Renewable] = weakref.WeakSet()
         self._lock = threading.Lock()
-        self._thread = PeriodicThread("renewer", LEASE / 6000, self.renew)
+        self._thread = Runner("renewer", LEASE / 6000, self.renew)
 
     def keep(self, holder: Renewable) -> None:
         with self._lock:
@@ -34,7 +34,7 @@ class SlotRenewer:
         with self._lock:
             due = [each for each in self._held if time.monotonic() - each.renewed_at >= older_than]
         for holder in due:
-            holder.renew()
+            run_logged("The renewal of a slot", holder.renew)
 
     def close(self) -> None:
         self._thread.stop()

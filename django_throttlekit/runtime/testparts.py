@@ -6,6 +6,7 @@ They start no thread, make no file, and use the test's own database connection.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from django.core.signals import request_finished, request_started
 from django.db import connections, router
@@ -15,9 +16,9 @@ from django_throttlekit.audit.denial_buffer import Audit
 from django_throttlekit.audit.totals import Totals
 from django_throttlekit.compat.testrunner import on_clear
 from django_throttlekit.conf import Config
+from django_throttlekit.core.lazy import Lazy
 from django_throttlekit.core.types import Charge, Op
-from django_throttlekit.quotas.inline import InlineLedger, Traces
-from django_throttlekit.runtime.config_reader import Stored
+from django_throttlekit.runtime.config_reader import StoredConfig
 from django_throttlekit.runtime.database import model
 from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader
@@ -30,12 +31,15 @@ from django_throttlekit.stores.base import Store
 from django_throttlekit.stores.failover.failover import Failover, Result
 from django_throttlekit.stores.memory import MemoryStore
 
+if TYPE_CHECKING:  # production imports this module too, and may have no use for the ledger
+    from django_throttlekit.quotas.inline import Traces
+
 
 class RecordingFailover(Failover):
     """Notes each counter that it is asked about, so that a test's own can be deleted."""
 
     def __init__(self, stores: list[Store], on_error: str, metrics: Metrics) -> None:
-        super().__init__(stores, on_error, meter=metrics, spawn=lambda job: job())
+        super().__init__(stores, on_error, meter=metrics, threaded=False)
         self._touched: dict[str, Charge] = {}
 
     def run(self, op: Op, charges: Sequence[Charge]) -> Result:
@@ -52,6 +56,12 @@ class RecordingFailover(Failover):
             self.close()
 
 
+def _new_traces() -> "Traces":
+    from django_throttlekit.quotas.inline import Traces
+
+    return Traces()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scope:
     """What the tools of `django_throttlekit.testing` set around a test."""
@@ -60,7 +70,7 @@ class Scope:
     limits_off: bool = False
     # These outlive a change of settings, as the counters on a server would.
     memory: MemoryStore = field(default_factory=MemoryStore)
-    ledger: Traces = field(default_factory=Traces)
+    ledger: Lazy["Traces"] = field(default_factory=lambda: Lazy(_new_traces))
     used: list[RecordingFailover] = field(default_factory=list)
 
     def applied_to(self, config: Config) -> Config:
@@ -77,7 +87,7 @@ class InlineLoader(Loader):
         try:
             self.load()
         except Exception:  # each runner has its own way to refuse a test the database
-            self.install(Stored(rows=[]))
+            self.install(StoredConfig(rows=[]))
 
 
 class InlineWriter(Writer):
@@ -135,7 +145,7 @@ class IdleRenewer(SlotRenewer):
 
 def _empty_memory() -> None:
     scope.memory.clear()
-    scope.ledger.erase()
+    scope.ledger.get().erase()
 
 
 def _stores(config: Config) -> list[Store]:
@@ -146,18 +156,20 @@ def _stores(config: Config) -> list[Store]:
 
 
 def for_tests(config: Config) -> Runtime:
+    from django_throttlekit.quotas.inline import InlineLedger
+
     metrics, audit = Metrics(), Audit(config.audit_days)
     stores = RecordingFailover(_stores(config), config.on_store_error, metrics)
     if scope.namespace:
         scope.used.append(stores)
-    ledger = InlineLedger(stores, scope.namespace, scope.ledger)
+    ledger = InlineLedger(stores, scope.namespace, scope.ledger.get())
     return Runtime(
         config=config,
         addressing=config.addressing(),
         stores=stores,
         loader=InlineLoader(config.policies, stores),
         audit=audit,
-        ledger=ledger,
+        lazy_ledger=Lazy(lambda: ledger),
         totals=Totals(config.audit_days),  # written only when a page of the admin reads them
         keys=KeyWatch(),
         writer=InlineWriter([audit, ledger], on_start=ledger.catch_up),

@@ -8,15 +8,15 @@ from typing import Protocol
 from django.db import NotSupportedError
 
 from django_throttlekit.compat.servers import pauses_between_requests
+from django_throttlekit.core.background import Runner
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.runtime import shutdown
-from django_throttlekit.runtime.database import UNUSABLE, taking_turns
-from django_throttlekit.runtime.periodic import PeriodicThread
+from django_throttlekit.runtime.database import UNUSABLE, using_host_lock
 
 INTERVAL, URGENT, DRAIN = 0.5, 0.2, 10.0  # seconds
 # The seconds that a write waits for another worker's connection to close. It is long, because on
 # a locked table, going ahead would only add a connection that waits.
-TURN, URGENT_TURN = 30.0, 1.0
+LOCK_WAIT, URGENT_LOCK_WAIT = 30.0, 1.0
 # A write that fails after these seconds has waited for a lock, and is worth another try.
 LOCKED = 0.5
 
@@ -28,13 +28,10 @@ class Buffer(Protocol):
 
     @property
     def pending(self) -> bool:
-        """Whether anything is waiting, or is being written. It takes no lock."""
+        """Whether anything is waiting, or is being written. This takes no lock."""
 
     def flush(self) -> None:
         """Write what is waiting. If the database raises, it all goes on waiting."""
-
-    def prune(self) -> None:
-        """Delete old rows, if that is due. It is not called while the worker is idle."""
 
 
 class Writer:
@@ -43,7 +40,7 @@ class Writer:
     stopping = False  # so a buffer that is written seldom is due now
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self.buffers = buffers
+        self.buffers = list(buffers)
 
     @property
     def pending(self) -> bool:
@@ -71,12 +68,12 @@ class BackgroundWriter(Writer):
         in_use: Callable[[], bool] = lambda: True,
         chores: Sequence[Callable[[], None]] = (),
     ) -> None:
-        """Pruning and other `chores` wait until the worker is `in_use`."""
+        """`chores`, such as pruning, wait until the worker is `in_use`."""
         super().__init__(buffers)
         self.urgent = pauses_between_requests()
         self._in_use = in_use
-        self._chores = [*(buffer.prune for buffer in buffers), *chores]
-        self.thread = PeriodicThread("writer", INTERVAL, self.write)
+        self._chores = list(chores)
+        self.thread = Runner("writer", INTERVAL, self.write)
         self._failures = 0
         self._writing = threading.Lock()
 
@@ -84,8 +81,12 @@ class BackgroundWriter(Writer):
         if self.thread.start():
             shutdown.watch_pool_worker()
 
+    def add(self, buffer: Buffer, chore: Callable[[], None]) -> None:
+        """Take on a buffer that was built later. It is written first."""
+        self.buffers, self._chores = [buffer, *self.buffers], [chore, *self._chores]
+
     def write(self) -> None:
-        with self._writing, taking_turns(lambda: URGENT_TURN if self.urgent else TURN):
+        with self._writing, using_host_lock(lambda: URGENT_LOCK_WAIT if self.urgent else LOCK_WAIT):
             started = time.monotonic()
             written = [_attempt(buffer.flush, buffer.name) for buffer in self.buffers]
             refused = not all(written) and time.monotonic() - started < LOCKED
@@ -118,6 +119,7 @@ class BackgroundWriter(Writer):
 
 
 def _attempt(job: Callable[[], None], name: str) -> bool:
+    """Run one of the writer's jobs, whose error must not starve the next. False if it failed."""
     try:
         job()
     except NotSupportedError as error:
@@ -125,5 +127,8 @@ def _attempt(job: Callable[[], None], name: str) -> bool:
         return False
     except UNUSABLE as error:
         log_seldom(name, "%s cannot be written yet (%r).", name, error, every=600)
+        return False
+    except Exception:
+        log_seldom((name, "fault"), "%s cannot be written.", name, trace=True)
         return False
     return True

@@ -1,12 +1,13 @@
-"""What a store is. It adds only its way of being atomic to the shared arithmetic."""
+"""The base of the stores, and their errors. Each adds its way of being atomic to `core.step`."""
 
 import random
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Protocol, TypeVar
 
+from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import Algorithm, Answer, Charge, Limit, Op
 
 T = TypeVar("T")
@@ -15,13 +16,16 @@ BATCH = 100  # the most charges in one call of many, so that none holds the stor
 PATIENCE = 5.0  # seconds that a call may wait for its turn at a healthy store
 # A probe writes, because a replica or a full server still answers reads.
 PROBE = Limit(Algorithm.ANCHORED_WINDOW, 10**9, 1000, 10**9, counter="probe")
+BIRTH_WINDOW = 3650 * DAY
+# The end of this window names a store: all who share the store read the same one.
+BIRTH = [Charge("store", Limit(Algorithm.ANCHORED_WINDOW, 1, BIRTH_WINDOW, 1, counter="birth"))]
 
 
 class StoreError(Exception):
     """The store is down. The call may or may not have been applied."""
 
     def in_doubt(self) -> "StoreError":
-        """The same failure, for a caller that will not learn what became of the call."""
+        """Give the same failure, for a caller that will not learn what became of the call."""
         return StoreError(str(self))
 
 
@@ -48,6 +52,13 @@ class Late(StoreError):
 
 class Busy(Exception):
     """The store is healthy, but others kept it for too long. Nothing was applied."""
+
+
+class Contended(Exception):
+    """Another worker was in the way, and nothing was written."""
+
+    def __init__(self, rival: object = None) -> None:
+        self.rival = rival  # what tells one hold on the lock from the next, if anything does
 
 
 class Meter(Protocol):
@@ -92,6 +103,10 @@ class Store:
 
     def close(self) -> None:
         """Drop idle connections. The store stays usable."""
+
+    def closed_for_fork(self) -> AbstractContextManager[None]:
+        """Close what a forked child must not inherit, and keep it closed until the block ends."""
+        return nullcontext()
 
 
 def attempts(longest_pause: float = 0.01) -> Iterator[float]:

@@ -1,8 +1,8 @@
 """Stores that need several round trips for a decision, and so let waiting calls share them.
 
 Memcached and the database lock a counter, read it and write it back. Call by call, a counter 4 ms
-away could be charged only some 70 times a second. So a worker sends one trip at a time to each
-counter, and the calls that arrive meanwhile all go on the next, where they are decided in order.
+away could be charged only some 70 times a second. So a worker sends one batch at a time to each
+counter, and the calls that arrive meanwhile all join the next, where they are decided in order.
 """
 
 import asyncio
@@ -17,22 +17,16 @@ from functools import partial
 from typing import NamedTuple
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.background import Pool
 from django_throttlekit.core.step import shrunk, step
 from django_throttlekit.core.types import Answer, Charge, Op
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.stores import base
-from django_throttlekit.stores.base import Busy, NotApplied, Store, StoreError
-from django_throttlekit.stores.deadline import Deadline, DeadlineExecutor, spawn
+from django_throttlekit.stores.base import Busy, Contended, NotApplied, Store, StoreError
+from django_throttlekit.stores.deadline import Deadline, DeadlineExecutor
 
 PAUSE = 0.01  # the longest, in seconds, before a lock that was taken is tried again
 _MAX_RIVALS_WAIT = 20.0  # seconds that a call may wait for a lock that keeps changing hands
-
-
-class Contended(Exception):
-    """Another worker was in the way, and nothing was written."""
-
-    def __init__(self, rival: object = None) -> None:
-        self.rival = rival  # what tells one hold on the lock from the next, if anything does
 
 
 class Change(NamedTuple):
@@ -57,7 +51,7 @@ class Decided(NamedTuple):
     changes: dict[str, Change]
 
 
-class Trip:
+class Batch:
     """Calls that share a counter, and go to the server together."""
 
     def __init__(self, calls: list[Call], max_bytes: int, deadline: Deadline) -> None:
@@ -89,31 +83,32 @@ class Trip:
         return decided
 
 
-class TripStore(Store):
-    """Queues calls, and makes trips for them on threads of its own, under a deadline."""
+class BatchingStore(Store):
+    """Queues calls, and sends them in batches from a pool, under a deadline."""
 
     reach = "hosts"
     width = 4096  # a call that waits takes neither a thread nor a connection
-    max_trips: int  # at once, each on its own connection
-    max_keys = 256  # a trip takes no further call that would bring it more counters than this
+    max_batches: int  # at once, each on its own connection
+    max_keys = 256  # a batch takes no further call that would bring it more counters than this
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._executor = DeadlineExecutor(timeout, self._disconnect)
+        self._senders = Pool("batch", 2 * self.max_batches)  # one that is ending starts the next
         self._lock = threading.Lock()
         self._waiting: list[Call] = []
-        self._trips: set[Trip] = set()
-        self._in_use: set[str] = set()  # the keys of the trips under way
+        self._batches: set[Batch] = set()
+        self._in_use: set[str] = set()  # the keys of the batches under way
 
     def run(self, op: Op, charges: Sequence[Charge]) -> Answer:
-        call, trip = self._call(op, charges), None
+        call, batch = self._call(op, charges), None
         with self._lock:
             if self._waiting or self._is_full or not self._in_use.isdisjoint(call.keys):
                 self._queue(call)
             else:
-                trip = self._depart([call])
-        if trip:  # nobody else depends on it, so it needs no thread of its own
-            self._travel(trip)
+                batch = self._begin([call])
+        if batch:  # nobody else depends on it, so it needs no thread of its own
+            self._send(batch)
         return call.future.result()
 
     def start(self, op: Op, charges: Sequence[Charge]) -> Awaitable[Answer]:
@@ -124,15 +119,16 @@ class TripStore(Store):
 
     def close(self) -> None:
         self._executor.close()
+        self._senders.close()
 
     def _key(self, charge: Charge) -> str:
         """The counter's name on the server."""
         raise NotImplementedError
 
-    def _attempt(self, trip: Trip) -> Decided:
-        """Decide the trip's calls and write their changes, atomically, or raise Contended.
+    def _attempt(self, batch: Batch) -> Decided:
+        """Decide the batch's calls and write their changes, atomically, or raise Contended.
 
-        Set `trip.in_doubt` before renewing the deadline for the request that makes them last.
+        Set `batch.in_doubt` before renewing the deadline for the request that makes them last.
         """
         raise NotImplementedError
 
@@ -142,7 +138,7 @@ class TripStore(Store):
 
     @property
     def _is_full(self) -> bool:
-        return len(self._trips) >= self.max_trips
+        return len(self._batches) >= self.max_batches
 
     def _call(self, op: Op, charges: Sequence[Charge]) -> Call:
         keys, now = [self._key(charge) for charge in charges], time.monotonic()
@@ -152,29 +148,29 @@ class TripStore(Store):
 
     def _queue(self, call: Call) -> None:
         self._waiting.append(call)
-        if self._in_use.isdisjoint(call.keys):  # else the trip in its way will dispatch it
+        if self._in_use.isdisjoint(call.keys):  # else the batch in its way will dispatch it
             self._dispatch()
 
     def _dispatch(self) -> None:
-        while not self._is_full and (calls := self._board()):
-            trip = self._depart(calls)
+        while not self._is_full and (calls := self._take_calls()):
+            batch = self._begin(calls)
             try:
-                spawn("trip", partial(self._travel, trip))
-            except StoreError as error:
-                self._arrive(trip)
+                self._senders.submit(self._send, batch)
+            except RuntimeError as error:  # no thread can start
+                self._end(batch)
                 _fail(calls, NotApplied(str(error)))
 
-    def _depart(self, calls: list[Call]) -> Trip:
-        trip = Trip(calls, self.max_bytes, Deadline(self._timeout))
-        self._trips.add(trip)
-        self._in_use.update(trip.keys)
-        return trip
+    def _begin(self, calls: list[Call]) -> Batch:
+        batch = Batch(calls, self.max_bytes, Deadline(self._timeout))
+        self._batches.add(batch)
+        self._in_use.update(batch.keys)
+        return batch
 
-    def _arrive(self, trip: Trip) -> None:
-        self._trips.remove(trip)
-        self._in_use.difference_update(trip.keys)
+    def _end(self, batch: Batch) -> None:
+        self._batches.remove(batch)
+        self._in_use.difference_update(batch.keys)
 
-    def _board(self) -> list[Call]:
+    def _take_calls(self) -> list[Call]:
         """Take the oldest call that can go, and those that share a counter with it.
 
         Calls on other counters stay, so that contention for this one cannot delay them.
@@ -198,34 +194,34 @@ class TripStore(Store):
                 closed.update(call.keys)  # or later calls could overtake this one for ever
         return calls
 
-    def _travel(self, trip: Trip) -> None:
+    def _send(self, batch: Batch) -> None:
         again: list[Call] = []
         try:
-            decided = self._executor.run(partial(self._attempt, trip), trip.deadline)
+            decided = self._executor.run(partial(self._attempt, batch), batch.deadline)
         except Contended as contended:
             time.sleep(random.uniform(0, PAUSE))
-            again = trip.calls
+            again = batch.calls
             for call in again:
                 if call.rival != contended.rival:
                     call.rival, call.moved_at = contended.rival, time.monotonic()
         except StoreError as error:
             with self._lock:  # those behind need not each wait for the same failure
                 unsent, self._waiting = self._waiting, []
-                for other in self._trips:
+                for other in self._batches:
                     other.deadline.hasten()
-            _fail(trip.calls, error if trip.in_doubt else NotApplied(str(error)))
+            _fail(batch.calls, error if batch.in_doubt else NotApplied(str(error)))
             _fail(unsent, NotApplied(str(error)))
         except Exception as error:  # a fault of ours, which must not leave the callers waiting
-            _fail(trip.calls, error)
+            _fail(batch.calls, error)
         else:
-            for call, answer in zip(trip.calls, decided.answers, strict=True):
+            for call, answer in zip(batch.calls, decided.answers, strict=True):
                 if answer:
                     call.future.set_result(answer)
                 else:
                     call.future.set_exception(Busy())
         finally:
             with self._lock:
-                self._arrive(trip)
+                self._end(batch)
                 self._waiting += again  # at the back, so that other counters get their turn
                 self._dispatch()
 

@@ -16,19 +16,25 @@ from django.core.cache.backends.memcached import BaseMemcachedCache, PyLibMCCach
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge
-from django_throttlekit.stores.base import StoreError
-from django_throttlekit.stores.batching import PAUSE, Contended, Decided, Trip, TripStore, shortened
+from django_throttlekit.stores.base import Contended, StoreError
+from django_throttlekit.stores.batching import (
+    PAUSE,
+    Batch,
+    BatchingStore,
+    Decided,
+    shortened,
+)
 from django_throttlekit.stores.deadline import Deadline, T
 
 # Memcached's clock ticks in seconds, so this lasts from one to two: what a killed worker costs.
 _LOCK_SECONDS = 2
 _SAFE_TO_WRITE = 0.9
 _FEW_KEYS = 16
-_TRIES = 6  # at the locks, before a trip goes back for the calls that have come since
+_TRIES = 6  # at the locks, before a batch waits again and takes in newer calls
 _MAX_KEY = 250 - len(":1:")  # memcached's limit, less what Django adds besides the prefix
 
 
-class Client:
+class CacheConnection:
     """One instance of the backend. Django closes its own after each request, so we keep others."""
 
     def __init__(self, backend: Any, params: dict[str, Any]) -> None:
@@ -55,8 +61,8 @@ class Client:
         self.cache.close()
 
 
-class CacheStore(TripStore):
-    max_trips = 8
+class CacheStore(BatchingStore):
+    max_batches = 8
 
     def __init__(self, backend: type[BaseCache], params: dict[str, Any], timeout: float) -> None:
         self.name, self._backend = backend.__name__, backend
@@ -67,7 +73,7 @@ class CacheStore(TripStore):
         if memcached:
             self.name, self.max_bytes = "memcached", 1024 * 1024 - 1024
             options = partial(_memcached_options, backend, params.get("OPTIONS") or {}, timeout)
-            # Locks are sent with no wait for a reply and then read back, so many cost one trip.
+            # Locks are sent with no wait for a reply and then read back, all in one round trip.
             self._lock_params = {**self._params, "OPTIONS": options(replies=False)}
             self._params = {**self._params, "OPTIONS": options(replies=True)}
         # Only pymemcache writes many keys in one round trip.
@@ -92,16 +98,16 @@ class CacheStore(TripStore):
     def _key(self, charge: Charge) -> str:
         return shortened(f"tk:{charge.key}", self._longest_key)
 
-    def _attempt(self, trip: Trip) -> Decided:
+    def _attempt(self, batch: Batch) -> Decided:
         try:
             client = self._client("counters", self._params)
-            found = self._read(trip, client)
-            decided = trip.decide(found)
+            found = self._read(batch, client)
+            decided = batch.decide(found)
             if decided.changes:
-                return self._under_locks(trip, client)
+                return self._under_locks(batch, client)
             # A denial takes no lock, so a flood cannot keep others waiting.
             if not any(found.values()):
-                self._check_alive(trip, client)
+                self._check_alive(batch, client)
             return decided
         except Contended:
             raise
@@ -109,64 +115,68 @@ class CacheStore(TripStore):
             self._disconnect()
             raise StoreError(repr(error)) from error
 
-    def _read(self, trip: Trip, client: Client) -> dict[str, Any]:
-        return client.call(trip.deadline, lambda cache: cache.get_many(trip.keys))
+    def _read(self, batch: Batch, client: CacheConnection) -> dict[str, Any]:
+        return client.call(batch.deadline, lambda cache: cache.get_many(batch.keys))
 
-    def _under_locks(self, trip: Trip, client: Client) -> Decided:
+    def _under_locks(self, batch: Batch, client: CacheConnection) -> Decided:
         locker, token = self._client("locks", self._lock_params), uuid.uuid4().bytes
-        locks = [shortened(f"{key}:lock", self._longest_key) for key in trip.keys]
+        locks = [shortened(f"{key}:lock", self._longest_key) for key in batch.keys]
         for _ in range(_TRIES):
             started = time.monotonic()
-            owners = _acquire(locks, token, locker, trip.deadline)
+            owners = _acquire(locks, token, locker, batch.deadline)
             if held := [lock for lock in locks if owners.get(lock) == token]:
                 break
             if not any(owners.values()):
-                self._check_alive(trip, client)
-            trip.deadline.renew(PAUSE)
+                self._check_alive(batch, client)
+            batch.deadline.renew(PAUSE)
             time.sleep(random.uniform(0, PAUSE))
         try:
             if held != locks:
                 raise Contended([owners.get(lock) for lock in locks if lock not in held])
             # A lock is read with the counters, to tell a failed read from counters that are new.
-            found = client.call(trip.deadline, lambda c: c.get_many([*trip.keys, locks[0]]))
-            decided = trip.decide(found)
+            found = client.call(batch.deadline, lambda c: c.get_many([*batch.keys, locks[0]]))
+            decided = batch.decide(found)
             if found.get(locks[0]) != token or time.monotonic() - started > _SAFE_TO_WRITE:
                 raise Contended
-            trip.in_doubt = True
-            _write(decided, client, trip.deadline)
+            batch.in_doubt = True
+            _write(decided, client, batch.deadline)
             return decided
         finally:
             for lock in held:
                 if time.monotonic() - started < _SAFE_TO_WRITE:  # else it may be another's by now
-                    with suppress(StoreError):  # a trip that is late still frees its locks
-                        trip.deadline.renew()
+                    with suppress(StoreError):  # a batch that is late still frees its locks
+                        batch.deadline.renew()
                     locker.cache.delete(lock)
             self._pace(len(locks), time.monotonic() - started)
 
     def _pace(self, keys: int, seconds: float) -> None:
-        """Size trips to end well before their locks, with a far server or a busy worker too."""
+        """Size batches to end well before their locks, with a far server or a busy worker too."""
         if seconds > _SAFE_TO_WRITE / 2:
             self.max_keys = max(keys // 2, 1)
         elif seconds < _SAFE_TO_WRITE / 4:
             self.max_keys = min(max(self.max_keys, 2 * keys), self._most_keys)
 
-    def _check_alive(self, trip: Trip, client: Client) -> None:
+    def _check_alive(self, batch: Batch, client: CacheConnection) -> None:
         """Some clients report a dead server as a miss or a failed add. No one has a random key."""
         key = f"tk:{uuid.uuid4().hex}"
-        if not client.call(trip.deadline, lambda cache: cache.add(key, b"", _LOCK_SECONDS)):
+        if not client.call(batch.deadline, lambda cache: cache.add(key, b"", _LOCK_SECONDS)):
             raise ConnectionError("the cache refuses writes")
 
-    def _client(self, purpose: str, params: dict[str, Any]) -> Client:
+    def _client(self, purpose: str, params: dict[str, Any]) -> CacheConnection:
         """This thread's client for a purpose."""
-        clients: dict[str, Client] = vars(self._own)
-        return clients.get(purpose) or clients.setdefault(purpose, Client(self._backend, params))
+        clients: dict[str, CacheConnection] = vars(self._own)
+        return clients.get(purpose) or clients.setdefault(
+            purpose, CacheConnection(self._backend, params)
+        )
 
     def _disconnect(self) -> None:
         while clients := vars(self._own):
             clients.popitem()[1].close()
 
 
-def _acquire(locks: list[str], token: bytes, locker: Client, deadline: Deadline) -> dict[str, Any]:
+def _acquire(
+    locks: list[str], token: bytes, locker: CacheConnection, deadline: Deadline
+) -> dict[str, Any]:
     """Try to take each lock, and give the token that each now holds."""
 
     def take(cache: BaseCache) -> dict[str, Any]:
@@ -184,7 +194,7 @@ def lifetime(expires: int, now: int) -> int:
     return math.ceil(max(expires - now, clock.MANUAL_TTL if clock.manual else 0) / 1000) + 1
 
 
-def _write(decided: Decided, client: Client, deadline: Deadline) -> None:
+def _write(decided: Decided, client: CacheConnection, deadline: Deadline) -> None:
     by_lifetime: dict[int, dict[str, bytes]] = defaultdict(dict)
     for key, (expires, value) in decided.changes.items():
         if value is None:

@@ -11,36 +11,35 @@ from django.apps import apps
 from django.db import Error, IntegrityError, NotSupportedError, connections
 
 from django_throttlekit.core.types import Charge
-from django_throttlekit.stores.base import StoreError
+from django_throttlekit.stores.base import Contended, StoreError
 from django_throttlekit.stores.batching import (
+    Batch,
+    BatchingStore,
     Change,
-    Contended,
     Decided,
-    Trip,
-    TripStore,
     shortened,
 )
 from django_throttlekit.stores.deadline import Deadline
 from django_throttlekit.stores.dialects import dialect_of
-from django_throttlekit.stores.host_lock import HANGING_UP, hang_up, host_turn
+from django_throttlekit.stores.host_lock import HANGING_UP, hang_up, host_lock
 
 _SWEEP_EVERY = 50  # new rows; each sweep deletes up to four times as many
-# We keep a connection between trips only while the server has this many free, and half of all.
+# We keep a connection between batches only while the server has this many free, and half of all.
 _SPARE_CONNECTIONS = 20
-_SCARCE_CONNECTIONS = 10  # with fewer free, the workers of a host take turns to have one
-_TURN_PATIENCE = 1.0  # seconds
+_SCARCE_CONNECTIONS = 10  # with fewer free, a batch needs the host lock to open one
+_LOCK_PATIENCE = 1.0  # seconds
 _RECOUNT = 1.0  # seconds between counts of the free connections
 _FULL_FOR = 1.0  # seconds without a free connection, after which that is an outage
 
 
-class DatabaseStore(TripStore):
+class DatabaseStore(BatchingStore):
     """Reads without locks, so that a denial never waits, and locks the rows only to change them.
 
-    Django's connections belong to a thread, so those of trips are outside any request's
+    Django's connections belong to a thread, so those of batches are outside any request's
     transaction.
     """
 
-    name, max_trips = "database", 4
+    name, max_batches = "database", 4
 
     def __init__(self, alias: str, prefix: str, timeout: float) -> None:
         self._alias, self._prefix = alias, prefix
@@ -50,7 +49,7 @@ class DatabaseStore(TripStore):
         if vendor == "mysql":
             self.max_bytes = 7_000_000  # escaped, this still fits MariaDB's packet of 16 MB
         self._added = 0
-        self._has_room, self._takes_turns, self._recount_at = False, True, 0.0
+        self._has_room, self._uses_host_lock, self._recount_at = False, True, 0.0
         self._full_since: float | None = None
         super().__init__(timeout)
 
@@ -76,26 +75,26 @@ class DatabaseStore(TripStore):
     def _key(self, charge: Charge) -> str:
         return shortened(self._prefix + charge.key, 255)
 
-    def _attempt(self, trip: Trip) -> Decided:
-        if not self._takes_turns:
-            return self._transact(trip)
-        trip.deadline.renew(_TURN_PATIENCE)
-        with host_turn(connections[self._alias].settings_dict, lambda: _TURN_PATIENCE):
-            return self._transact(trip)
+    def _attempt(self, batch: Batch) -> Decided:
+        if not self._uses_host_lock:
+            return self._transact(batch)
+        batch.deadline.renew(_LOCK_PATIENCE)
+        with host_lock(connections[self._alias].settings_dict, lambda: _LOCK_PATIENCE):
+            return self._transact(batch)
 
-    def _transact(self, trip: Trip) -> Decided:
+    def _transact(self, batch: Batch) -> Decided:
         try:
-            decided = trip.decide(self._read(trip))
+            decided = batch.decide(self._read(batch))
             if time.monotonic() >= self._recount_at:
-                self._count_connections(trip.deadline)
+                self._count_connections(batch.deadline)
             if self._added >= _SWEEP_EVERY:
-                self._sweep(trip.deadline, decided.now)
+                self._sweep(batch.deadline, decided.now)
             if decided.changes:
-                with self._transaction(trip.deadline):
-                    locked = self._select(trip, lock=True)
-                    decided = trip.decide(locked)
-                    self._write(trip.deadline, decided.changes, locked)
-                    trip.in_doubt = True
+                with self._transaction(batch.deadline):
+                    locked = self._select(batch, lock=True)
+                    decided = batch.decide(locked)
+                    self._write(batch.deadline, decided.changes, locked)
+                    batch.in_doubt = True
             return decided
         except Error as error:
             self._disconnect()
@@ -103,21 +102,21 @@ class DatabaseStore(TripStore):
         finally:
             if not self._has_room:  # before the answer, so that the view can have this connection
                 with suppress(StoreError):
-                    trip.deadline.renew(HANGING_UP)
+                    batch.deadline.renew(HANGING_UP)
                 self._disconnect()
 
-    def _read(self, trip: Trip) -> dict[str, bytes]:
+    def _read(self, batch: Batch) -> dict[str, bytes]:
         if connections[self._alias].connection:
             with suppress(Error):  # the server may have dropped the idle connection
-                return self._select(trip)
+                return self._select(batch)
             self._disconnect()
-        self._connect(trip.deadline)
-        return self._select(trip)
+        self._connect(batch.deadline)
+        return self._select(batch)
 
-    def _select(self, trip: Trip, *, lock: bool = False) -> dict[str, bytes]:
-        sql = f"SELECT name, state FROM {self._table} WHERE {_among(trip.keys)} ORDER BY name"
+    def _select(self, batch: Batch, *, lock: bool = False) -> dict[str, bytes]:
+        sql = f"SELECT name, state FROM {self._table} WHERE {_among(batch.keys)} ORDER BY name"
         sql = f"{sql} FOR UPDATE" if lock else self._dialect.bounded(sql)
-        rows = self._execute(trip.deadline, sql, trip.keys, self._dialect.row_wait if lock else 0)
+        rows = self._execute(batch.deadline, sql, batch.keys, self._dialect.row_wait if lock else 0)
         return {name: bytes(state) for name, state in rows}
 
     def _write(self, deadline: Deadline, changes: dict[str, Change], old: dict[str, bytes]) -> None:
@@ -195,7 +194,7 @@ class DatabaseStore(TripStore):
         except Error as error:
             if not self._dialect.is_full(error):
                 raise
-            self._has_room, self._takes_turns = False, True
+            self._has_room, self._uses_host_lock = False, True
             self._full_since = self._full_since or time.monotonic()
             if time.monotonic() - self._full_since > _FULL_FOR:
                 self._full_since = None
@@ -220,7 +219,7 @@ class DatabaseStore(TripStore):
         sql = self._dialect.connection_caps
         rows = self._execute(deadline, sql) if sql else []
         caps = [(most, most - used) for most, used in rows if most > 0]
-        self._takes_turns = any(free < _SCARCE_CONNECTIONS for _, free in caps)
+        self._uses_host_lock = any(free < _SCARCE_CONNECTIONS for _, free in caps)
         self._has_room = all(free >= max(most / 2, _SPARE_CONNECTIONS) for most, free in caps)
         if not self._has_room:
             self._executor.close()

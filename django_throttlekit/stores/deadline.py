@@ -1,29 +1,17 @@
 """A deadline for clients that have none of their own."""
 
-import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
-from django_throttlekit.compat.servers import outwait_threads, will_fork_unseen
+from django_throttlekit.core.background import Pool
 from django_throttlekit.stores.base import StoreError
 
 T = TypeVar("T")
-IDLE = 2.0  # seconds after which a thread with no job ends, and its connection with it
 MAX_LATE = 4  # threads that a hung server may keep before no further job is started
+_MAX_THREADS = 32  # more than a store's calls in flight and the late ones together
 _STEP = 0.0025  # seconds
-_Job = tuple[Callable[[], Any], Future[Any]]
-_Inbox = queue.SimpleQueue[_Job | None]
-
-
-def spawn(name: str, work: Callable[[], None]) -> None:
-    try:
-        threading.Thread(target=work, name=f"throttlekit-{name}", daemon=True).start()
-    except RuntimeError as error:  # the process is ending, or may have no more threads
-        raise StoreError(repr(error)) from error
 
 
 class Deadline:
@@ -62,60 +50,29 @@ class Deadline:
 
 
 class DeadlineExecutor:
-    """Runs jobs on threads that are kept for reuse, and gives up on a thread that is late.
-
-    ThreadPoolExecutor would not do: one stuck thread keeps the process from exiting.
-    """
+    """Runs jobs in a pool, and gives up on one that is late."""
 
     def __init__(self, timeout: float, on_exit: Callable[[], None] = lambda: None) -> None:
-        self._timeout, self._on_exit = timeout, on_exit
-        self._idle: list[_Inbox] = []
+        self._timeout, self._pool = timeout, Pool("store", _MAX_THREADS, on_exit)
         self._late: set[Future[Any]] = set()
 
     def run(self, job: Callable[[], T], deadline: Deadline | None = None) -> T:
         if len(self._late) >= MAX_LATE:
             raise StoreError("earlier calls still have no answer")
-        inbox = self._free_thread()
-        future: Future[T] = Future()
-        inbox.put((job, future))
         try:
-            if not (deadline or Deadline(self._timeout)).is_met_by(future):
-                self._late.add(future)
-                future.add_done_callback(self._late.discard)
-                raise StoreError(f"no answer in {self._timeout} s")
-        except BaseException:  # or the caller was interrupted
-            inbox.put(None)
-            raise
-        self._idle.append(inbox)
-        if will_fork_unseen():
-            self.close()
-            outwait_threads("throttlekit-store")
+            future = self._pool.submit(job)
+        except RuntimeError as error:  # no thread can start
+            raise StoreError(repr(error)) from error
+        if not (deadline or Deadline(self._timeout)).is_met_by(future):
+            self._late.add(future)
+            future.add_done_callback(self._forget)
+            raise StoreError(f"no answer in {self._timeout} s")
+        self._pool.join_before_fork()
         return future.result()
 
     def close(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().put(None)
+        self._pool.close()
 
-    def _free_thread(self) -> _Inbox:
-        with suppress(IndexError):
-            return self._idle.pop()
-        inbox: _Inbox = queue.SimpleQueue()  # by this name, which gevent may patch after our import
-        spawn("store", partial(self._serve, inbox))
-        return inbox
-
-    def _serve(self, inbox: _Inbox) -> None:
-        for job, future in iter(partial(self._next_job, inbox), None):
-            try:
-                future.set_result(job())
-            except Exception as error:  # raised again in the caller
-                future.set_exception(error)
-        self._on_exit()
-
-    def _next_job(self, inbox: _Inbox) -> _Job | None:
-        while True:
-            with suppress(queue.Empty):
-                return inbox.get(timeout=IDLE)
-            with suppress(ValueError):  # a caller has just taken this thread
-                self._idle.remove(inbox)
-                return None
+    def _forget(self, late: Future[Any]) -> None:
+        self._late.discard(late)
+        self.close()  # a connection that was late is not used again

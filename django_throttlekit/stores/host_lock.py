@@ -1,4 +1,4 @@
-"""A turn that the workers of a host take, so that among them they open one database connection."""
+"""A lock that the workers of a host share, so that among them they open one database connection."""
 
 import hashlib
 import os
@@ -14,22 +14,22 @@ from django.core.files import locks
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_throttlekit.stores.batching import Contended
+from django_throttlekit.stores.base import Contended
 
 HANGING_UP = 0.5  # the most seconds that PostgreSQL is given to end a connection's process
 
 
 @contextmanager
-def host_turn(database: Mapping[str, Any], patience: Callable[[], float]) -> Iterator[None]:
-    """Wait `patience()` seconds for the turn, and raise Contended if others kept taking it.
+def host_lock(database: Mapping[str, Any], patience: Callable[[], float]) -> Iterator[None]:
+    """Wait `patience()` seconds for the lock, and raise Contended if others kept taking it.
 
     If one worker held it all that time, the block goes ahead, since that worker may be frozen.
     """
-    place = [database[part] for part in ("HOST", "PORT", "NAME", "USER")]
-    name = f"django-throttlekit-{hashlib.sha256(repr(place).encode()).hexdigest()[:16]}.lock"
+    server = [database[part] for part in ("HOST", "PORT", "NAME", "USER")]
+    name = f"django-throttlekit-{hashlib.sha256(repr(server).encode()).hexdigest()[:16]}.lock"
     path = os.path.join(tempfile.gettempdir(), name)
     with ExitStack() as stack:
-        with suppress(OSError):  # with no temporary directory, each worker has its own turn
+        with suppress(OSError):  # with no temporary directory, each worker goes ahead
             file = os.open(path, os.O_CREAT | os.O_RDWR | getattr(os, "O_NOFOLLOW", 0), 0o600)
             stack.callback(os.close, file)
             taken_at = os.fstat(file).st_mtime_ns

@@ -13,10 +13,10 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.step import expiry
 from django_throttlekit.core.types import Answer, Charge, Op
 from django_throttlekit.stores.base import PROBE, Store
-from django_throttlekit.stores.batching import Trip
-from django_throttlekit.stores.cache import CacheStore, Client, lifetime
+from django_throttlekit.stores.batching import Batch
+from django_throttlekit.stores.cache import CacheConnection, CacheStore, lifetime
 from django_throttlekit.stores.deadline import DeadlineExecutor
-from django_throttlekit.stores.sharding import by_subject, spread_calls
+from django_throttlekit.stores.sharding import by_subject, run_sharded_in_store
 
 _MAX_SOUGHT = 10_000  # keys that a worker remembers having looked for
 _SEEK_PAUSE = 30.0  # seconds without looking, after a server has failed to answer
@@ -24,9 +24,9 @@ _SEEK_PAUSE = 30.0  # seconds without looking, after a server has failed to answ
 
 def memcached(backend: type[BaseCache], params: dict[str, Any], timeout: float) -> Store:
     location = params.get("LOCATION", "")
-    places = re.split("[;,]", location) if isinstance(location, str) else location
-    if len(places) > 1:
-        return Servers(backend, {**params, "LOCATION": places}, timeout)
+    addresses = re.split("[;,]", location) if isinstance(location, str) else location
+    if len(addresses) > 1:
+        return Servers(backend, {**params, "LOCATION": addresses}, timeout)
     return CacheStore(backend, params, timeout)
 
 
@@ -36,13 +36,15 @@ class Servers(Store):
     name, reach, scattered, width = "memcached", "hosts", True, CacheStore.width
 
     def __init__(self, backend: type[BaseCache], params: dict[str, Any], timeout: float) -> None:
-        places: list[str] = params["LOCATION"]
-        self._servers = {place: _Server(backend, params, timeout, place) for place in places}
+        addresses: list[str] = params["LOCATION"]
+        self._servers = {
+            address: _Server(backend, params, timeout, address) for address in addresses
+        }
         self.max_bytes = min(server.max_bytes for server in self._servers.values())
 
     def run(self, op: Op, charges: Sequence[Charge]) -> Answer:
         if len(by_subject(charges)) > 1:
-            return spread_calls(op, charges, self.run)
+            return run_sharded_in_store(op, charges, self.run)
         return self._servers[self.node(charges[0].subject)].run(op, charges)
 
     def start(self, op: Op, charges: Sequence[Charge]) -> Awaitable[Answer] | None:
@@ -74,9 +76,9 @@ class _Server(CacheStore):
     """
 
     def __init__(
-        self, backend: type[BaseCache], params: dict[str, Any], timeout: float, place: str
+        self, backend: type[BaseCache], params: dict[str, Any], timeout: float, address: str
     ) -> None:
-        super().__init__(backend, {**params, "LOCATION": place}, timeout)
+        super().__init__(backend, {**params, "LOCATION": address}, timeout)
         self._all = {**self._params, "LOCATION": params["LOCATION"]}
         self._sought: set[str] = set()
         self._seek_at = 0.0
@@ -87,21 +89,21 @@ class _Server(CacheStore):
         super().close()
         self._seeker.close()
 
-    def _read(self, trip: Trip, client: Client) -> dict[str, Any]:
-        found = super()._read(trip, client)
-        missing = [key for key in trip.keys if key not in found and key not in self._sought]
+    def _read(self, batch: Batch, client: CacheConnection) -> dict[str, Any]:
+        found = super()._read(batch, client)
+        missing = [key for key in batch.keys if key not in found and key not in self._sought]
         if not missing or time.monotonic() < self._seek_at:
             return found
         if len(self._sought) > _MAX_SOUGHT:
             self._sought.clear()
         self._sought.update(missing)
-        trip.deadline.renew(self._timeout)
+        batch.deadline.renew(self._timeout)
         try:
             adopted = self._seeker.run(partial(self._adopt, missing))
         except Exception:  # of any server, so it says nothing of this one
             self._seek_at = time.monotonic() + _SEEK_PAUSE
             return found
-        return super()._read(trip, client) if adopted else found
+        return super()._read(batch, client) if adopted else found
 
     def _adopt(self, keys: list[str]) -> bool:
         everywhere = self._client("all", self._all).cache

@@ -1,4 +1,4 @@
-"""A call whose subjects cannot be judged in one atomic step."""
+"""Runs a call whose subjects lie on different nodes, and so cannot be judged in one step."""
 
 from collections.abc import Callable, Sequence
 
@@ -29,8 +29,8 @@ def shifted(reading: Reading, by: int) -> Reading:
     return reading._replace(retry_at=retry_at, refill_at=refill_at)
 
 
-def spread(op: Op, charges: Sequence[Charge], call: Call) -> Answer:
-    """One atomic call a subject. If any refuses, those already charged are refunded."""
+def run_sharded(op: Op, charges: Sequence[Charge], call: Call) -> Answer:
+    """Make one atomic call for each subject. If any refuses, those already charged are refunded."""
     parts = by_subject(charges)
     answers: dict[str, Answer] = {}
     for subject, part in parts.items():
@@ -41,9 +41,9 @@ def spread(op: Op, charges: Sequence[Charge], call: Call) -> Answer:
         if unknown or any(r.over and not c.soft for c, r in zip(part, readings, strict=True)):
             instead = Op.REFUSE if op is Op.HIT and not unknown else Op.LOOK
             for other in parts.keys() - {subject}:
-                made = refunds(parts[other], answers[other][1]) if other in answers else []
-                if made and op is Op.HIT:
-                    call(Op.SETTLE, made)
+                charged = refunds(parts[other], answers[other][1]) if other in answers else []
+                if charged and op is Op.HIT:
+                    call(Op.SETTLE, charged)
                 answers[other] = call(instead, parts[other])
             break
     now = answers[charges[0].subject][0]
@@ -57,9 +57,9 @@ def spread(op: Op, charges: Sequence[Charge], call: Call) -> Answer:
     return now, [next(told[charge.subject]) for charge in charges]
 
 
-def spread_calls(op: Op, charges: Sequence[Charge], call: Call) -> Answer:
-    """`spread`, by a store's own calls. If one fails, earlier subjects may have been charged."""
+def run_sharded_in_store(op: Op, charges: Sequence[Charge], call: Call) -> Answer:
+    """`run_sharded` for a store itself. After a failure, earlier subjects may be charged."""
     try:
-        return spread(op, charges, call)
+        return run_sharded(op, charges, call)
     except StoreError as error:
         raise error.in_doubt() from None

@@ -10,6 +10,7 @@ from django_throttlekit.audit import summaries, totals_report
 from django_throttlekit.audit import totals as buffer
 from django_throttlekit.audit.totals import Total
 from django_throttlekit.core import clock as time
+from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.models import Denial, DenialSummary, PolicyTotal
@@ -175,11 +176,11 @@ class TestSummaries:
         self.check()
 
     def test_a_worker_makes_them_ahead_and_drops_those_of_pruned_rows(self):
-        chore = summaries.Summariser()
+        chore = Periodic(summaries.keep_up, summaries.INTERVAL)
         for _ in range(20):
-            chore.work()
+            chore()
         assert summaries.catch_up() == []
         self.check()
         Denial.objects.all().delete()
-        summaries.Summariser().work()
+        summaries.keep_up()
         assert DenialSummary.objects.count() <= 1

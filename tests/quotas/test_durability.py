@@ -12,7 +12,7 @@ from django_throttlekit.runtime import current_runtime, discard_runtime, testpar
 from django_throttlekit.stores import selection
 from django_throttlekit.stores.base import Busy
 from django_throttlekit.stores.failover import breaker
-from django_throttlekit.stores.host_lock import host_turn
+from django_throttlekit.stores.host_lock import host_lock
 from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.testing import manual_clock
 from tests.project.views import ok
@@ -26,7 +26,7 @@ LOCMEM = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
 
 
 def served(times=25):
-    current_runtime().stores.recent.entries.clear()  # so that the store is asked
+    current_runtime().stores.denial_cache.entries.clear()  # so that the store is asked
     return sum(limiter.hit(MONTH, "a").allowed for _ in range(times))
 
 
@@ -190,7 +190,7 @@ def test_usage_comes_from_the_ledger_while_the_store_is_too_contended(own_redis,
     assert (usage.used, usage.remaining, usage.limit) == (5, 15, 20)
 
 
-def test_a_process_that_ends_goes_ahead_of_a_worker_that_is_frozen_in_its_turn(postgres):
+def test_a_process_that_ends_goes_ahead_of_a_worker_that_is_frozen_with_the_host_lock(postgres):
     database = postgres.database()
     site = Site(DATABASES={"default": database})
     spend = (
@@ -199,7 +199,7 @@ def test_a_process_that_ends_goes_ahead_of_a_worker_that_is_frozen_in_its_turn(p
     )
     try:
         site.manage("migrate", "django_throttlekit")
-        with host_turn(database, lambda: 1):
+        with host_lock(database, lambda: 1):
             site.shell(spend)
         assert site.shell("print([row.used for row in QuotaUsage.objects.all()])") == "[5]"
     finally:

@@ -250,33 +250,33 @@ def test_a_row_that_the_writers_snapshot_hides_loses_no_charge(one, other, datab
 def test_a_cost_that_is_lowered_after_it_was_written_is_lowered_in_every_store(one, other, clock):
     far = Worker(MemoryStore())
     reading = one.ask(Op.HIT, asked := charge(cost=6))
-    made = ChargeRecord(asked, reading.receipt, reading.balance)
-    one.ledger.add(made, 6)
+    record = ChargeRecord(asked, reading.receipt, reading.balance)
+    one.ledger.add(record, 6)
     one.write()
     clock.advance(1)
     assert far.balance().used == 6
     far.write()
-    one.ledger.take_back(made, 4)
+    one.ledger.take_back(record, 4)
     assert other.spend() == 1
     other.write()  # its row does not know yet
     assert other.balance().used == 3
     one.write()
-    far.ledger.prune()
+    far.ledger.poll()
     assert (bill(), one.balance().used, far.balance().used) == ([(3,)], 3, 3)
 
 
 def test_a_cost_from_before_a_reset_comes_off_the_bill_alone(one):
     reading = one.ask(Op.HIT, asked := charge(cost=6))
-    made = ChargeRecord(asked, reading.receipt, reading.balance)
-    one.ledger.add(made, 6)
+    record = ChargeRecord(asked, reading.receipt, reading.balance)
+    one.ledger.add(record, 6)
     one.ledger.reset([charge()])
     one.spend(5)
-    one.ledger.take_back(made, 4)
+    one.ledger.take_back(record, 4)
     one.write()
     assert (bill(), one.balance().used) == ([(7,)], 5)
 
 
-@pytest.mark.parametrize("occasion", ["prune", "wake"])
+@pytest.mark.parametrize("occasion", ["poll", "wake"])
 def test_a_host_learns_of_the_others_use_with_no_write_of_its_own(one, clock, occasion):
     one.spend(3)
     one.write()
@@ -296,7 +296,7 @@ def test_a_new_worker_brings_its_hosts_old_store_up_to_date(one, memory, clock):
     far.spend(4)
     far.write()
     clock.advance(3600)
-    Worker(memory).ledger.prune()
+    Worker(memory).ledger.poll()
     assert one.balance().used == 7
 
 
@@ -304,7 +304,7 @@ def test_a_host_that_is_alone_reads_none_of_its_own_writes_back(one, other, monk
     one.spend(3)
     one.write()
     monkeypatch.setattr(other.stores, "restore", None)
-    other.ledger.prune()
+    other.ledger.poll()
     assert other.balance().used == 3
 
 
@@ -312,7 +312,7 @@ def test_notices_outlive_the_worker_that_made_them(one, other, notices, monkeypa
     monkeypatch.setattr(one.ledger, "_announce", lambda: None)
     one.spend(10)
     one.ledger.flush()
-    other.ledger.prune()
+    other.ledger.poll()
     other.write()
     assert [notice[2] for notice in notices] == [0.7, 1]
     assert not QuotaNotice.objects.exists()
@@ -396,7 +396,7 @@ def test_a_grant_or_reset_that_missed_a_store_reaches_it_through_a_worker(one):
     command = Worker(MemoryStore())
     command.ledger.grant(charge(), 5, None)
     command.ledger.reset([charge()])
-    one.ledger.prune()
+    one.ledger.poll()
     assert one.balance() == Balance(0, 5, 1)
 
 
@@ -465,7 +465,7 @@ def test_waiting_figures_are_bounded_with_room_kept_for_accounts(monkeypatch, ca
         for number in range(2000):
             unwritten.add(ChargeRecord(charge(f"{kind}:{number}"), balance=Balance()), 1)
     assert unwritten.batches() == 1
-    assert [place.subject[:2] for place in unwritten.next_batch()] == ["ip"] * 5 + ["us"] * 5
+    assert [row_key.subject[:2] for row_key in unwritten.next_batch()] == ["ip"] * 5 + ["us"] * 5
     assert "some is lost" in caplog.text
 
 
@@ -473,18 +473,18 @@ def test_a_finalizer_can_add_while_its_thread_holds_the_lock():
     unwritten = entries.Unwritten(row_key_of)
     with unwritten._lock:
         unwritten.add(ChargeRecord(charge()), 3)
-    place = row_key_of(charge(), charge().ends.start)
-    assert unwritten.at([place])[place][0].uncounted == 3
+    row_key = row_key_of(charge(), charge().ends.start)
+    assert unwritten.at([row_key])[row_key][0].uncounted == 3
 
 
 def test_requests_that_wait_share_one_query():
     queries, release = [], threading.Event()
-    shared = reader.Reader(lambda places: queries.append(places) or (release.wait() and {}))
+    shared = reader.Reader(lambda row_keys: queries.append(row_keys) or (release.wait() and {}))
     with ThreadPoolExecutor(9) as pool:
         answers = [pool.submit(shared.read, [0])]
         wait_for(lambda: queries)
         answers += [pool.submit(shared.read, [number]) for number in range(1, 9)]
-        wait_for(lambda: len(shared._places) == 8)
+        wait_for(lambda: len(shared._row_keys) == 8)
         release.set()
     assert ([answer.result() for answer in answers], len(queries)) == ([{}] * 9, 2)
 
@@ -492,11 +492,11 @@ def test_requests_that_wait_share_one_query():
 def test_after_one_request_has_waited_for_a_hung_database_no_other_does(monkeypatch):
     monkeypatch.setattr(reader, "DEADLINE", 0.05)
     release = threading.Event()
-    hung = reader.Reader(lambda places: release.wait())
+    hung = reader.Reader(lambda row_keys: release.wait())
     assert hung.read([1]) is None
     time.sleep(0.06)
     assert hung.read([2]) is None
-    assert 2 not in hung._places
+    assert 2 not in hung._row_keys
     release.set()
 
 

@@ -7,7 +7,6 @@ from asgiref.sync import async_to_sync
 from django.db import OperationalError
 
 from django_throttlekit import Policy, limiter
-from django_throttlekit.core import calendar
 from django_throttlekit.models import QuotaUsage
 from django_throttlekit.quotas.ledger import Ledger
 from django_throttlekit.runtime import current_runtime, writer
@@ -22,10 +21,9 @@ def test_a_commands_first_call_knows_what_happened_on_another_host(
 ):
     def start_on(host):
         configure(STATE_DIR=tmp_path / host)
-        monkeypatch.setattr(calendar, "_latest", {})
         clock.advance(60)
 
-    monkeypatch.setattr(Ledger, "prune", lambda self: None)  # a command is gone before that
+    monkeypatch.setattr(Ledger, "poll", lambda self: None)  # a command is gone before that
     start_on("cron")
     assert hit(MONTH, "a", 3)
     start_on("web")
@@ -70,3 +68,18 @@ def test_a_job_that_ends_as_rqs_do_is_billed():
     printed = site.manage("shell", "-c", code).stdout
     site.__exit__()
     assert printed.splitlines()[-1] == "[3]"
+
+
+def test_a_fault_in_the_audit_does_not_keep_the_ledger_from_being_written(
+    production, monkeypatch, caplog
+):
+    def broken():
+        raise ValueError("a row that cannot be written")
+
+    runtime = current_runtime()
+    monkeypatch.setattr(runtime.audit, "flush", broken)
+    assert limiter.hit(MONTH, "a", 3)
+    runtime.writer.buffers.reverse()  # so that the ledger comes after the audit
+    runtime.writer.write()
+    assert QuotaUsage.objects.get().used == 3
+    assert "Denials cannot be written" in caplog.text

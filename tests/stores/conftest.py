@@ -115,4 +115,4 @@ def use_store(request, settings, monkeypatch, configure, django_db_setup, django
 def store(request, use_store):
     breaker = use_store(request.param)
     yield breaker
-    assert not breaker.changes, "the test was served by a stand-in"
+    assert not breaker.changes, "the test was served by a fallback"

@@ -1,4 +1,4 @@
-"""Calls that share trips to memcached and the database, and what those stores may hold."""
+"""Calls that share batches to memcached and the database, and what those stores may hold."""
 
 import asyncio
 import threading
@@ -11,6 +11,7 @@ import pytest
 from django.core.cache.backends.memcached import PyMemcacheCache
 
 from django_throttlekit import Policy
+from django_throttlekit.core import background
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.runtime import testparts
 from django_throttlekit.stores import database, deadline, selection
@@ -76,7 +77,9 @@ def lock_row(subject):
 
 
 def our_threads():
-    return [t for t in threading.enumerate() if t.name in ("throttlekit-store", "throttlekit-trip")]
+    return [
+        t for t in threading.enumerate() if t.name in ("throttlekit-store", "throttlekit-batch")
+    ]
 
 
 @every_store
@@ -111,7 +114,7 @@ def test_clients_that_share_one_counter_each_keep_their_own(through_relay, relay
     assert remaining(store, "global", Op.LOOK) == 100
 
 
-def test_trips_shrink_until_they_end_before_their_locks(use_store, monkeypatch):
+def test_batches_shrink_until_they_end_before_their_locks(use_store, monkeypatch):
     store, add = use_store("pymemcache").store, PyMemcacheCache.add
     monkeypatch.setattr(PyMemcacheCache, "add", lambda *args: time.sleep(0.06) or add(*args))
 
@@ -124,7 +127,7 @@ def test_trips_shrink_until_they_end_before_their_locks(use_store, monkeypatch):
     ]
 
 
-def test_a_call_that_is_cancelled_does_not_fail_those_on_its_trip(use_store):
+def test_a_call_that_is_cancelled_does_not_fail_those_in_its_batch(use_store):
     store = use_store("pymemcache").store
 
     async def crowd():
@@ -228,8 +231,8 @@ def test_a_locked_table_is_an_outage_that_leaves_no_connection_waiting(
 def test_a_hung_server_keeps_few_threads_and_is_charged_nothing_late(
     through_relay, relay, monkeypatch
 ):
-    monkeypatch.setattr(deadline, "IDLE", 0.1)
-    monkeypatch.setattr(database, "_TURN_PATIENCE", 0.01)
+    monkeypatch.setattr(background, "IDLE", 0.1)
+    monkeypatch.setattr(database, "_LOCK_PATIENCE", 0.01)
     store, others = through_relay(timeout=0.1).store, set(our_threads())
     with relay.stalled():
         for _ in range(3 * deadline.MAX_LATE):
@@ -252,7 +255,7 @@ def test_a_request_to_a_hung_server_is_not_made_again(through_relay, relay):
 
 @every_store
 def test_an_idle_worker_holds_no_connection_and_no_thread(through_relay, relay, monkeypatch):
-    monkeypatch.setattr(deadline, "IDLE", 0.1)
+    monkeypatch.setattr(background, "IDLE", 0.1)
     breaker, others = through_relay(), set(our_threads())
     assert remaining(breaker) == 299
     wait_for(lambda: not relay.connections and set(our_threads()) <= others)
@@ -280,7 +283,7 @@ def test_a_user_with_one_connection_has_it_back_after_each_call(
         server.query(f"CREATE USER {user} CONNECTION LIMIT 1 IN ROLE pg_write_all_data")
         server.query(f"GRANT pg_read_all_data TO {user}")
         connected = f"SELECT 1 FROM pg_stat_activity WHERE usename = '{user}'"
-    monkeypatch.setattr(deadline, "IDLE", 60)
+    monkeypatch.setattr(background, "IDLE", 60)
     monkeypatch.setattr(database, "_FULL_FOR", 60)
     breaker = use_store(name, USER=user)
     with ThreadPoolExecutor(3) as pool:  # they must wait for each other's connection

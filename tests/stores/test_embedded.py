@@ -4,7 +4,6 @@ import os
 import pwd
 import random
 import sqlite3
-import sys
 import tempfile
 import traceback
 import warnings
@@ -116,13 +115,22 @@ def test_the_pages_of_a_log_end_with_it(store, clock, end):
     assert (used(store), query(store, "SELECT 1 FROM page")) == (1, [])
 
 
+def is_locked(path):
+    with closing(sqlite3.connect(path, timeout=0)) as db:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
+
+
 def test_a_worker_holds_no_lock_while_it_decides_and_wins_in_the_end(store, tmp_path, monkeypatch):
     """A rival writes each time that this worker has read, until this worker takes the lock."""
-    usual, switches = sys.getswitchinterval(), []
+    locked = []
 
     def slow_step(*arguments):
-        switches.append(sys.getswitchinterval())
-        if switches[-1] == usual:
+        locked.append(is_locked(store.path))
+        if not locked[-1]:
             with monkeypatch.context() as patch:
                 patch.setattr(module, "step", step)
                 used(rival)
@@ -130,8 +138,8 @@ def test_a_worker_holds_no_lock_while_it_decides_and_wins_in_the_end(store, tmp_
 
     with closing(EmbeddedStore(tmp_path, "counters")) as rival:
         monkeypatch.setattr(module, "step", slow_step)
-        assert used(store) == len(switches) == 4
-    assert switches[-1] < usual == sys.getswitchinterval()
+        assert used(store) == len(locked) == 4
+    assert locked == [False, False, False, True]
 
 
 @pytest.fixture

@@ -120,10 +120,10 @@ def test_a_worker_whose_threads_are_busy_does_not_blame_its_store(use_store, nam
 def test_a_store_too_busy_to_answer_denies_and_is_no_outage(monkeypatch):
     monkeypatch.setattr(breaker, "PATIENCE", 0.01)
     primary = current_runtime().stores.primary
-    turns = primary.circuit("a").turns
-    turn = turns.get()
+    permits = primary.circuit("a").permits
+    permit = permits.get()
     decision = limiter.hit(POLICY, "a")
-    turns.put(turn)
+    permits.put(permit)
     assert (decision.allowed, decision.retry_after, primary.error) == (False, 1, None)
     assert limiter.hit(POLICY, "a").remaining == 1
 
@@ -179,7 +179,7 @@ class TestMemoryOfDenials:
         monkeypatch.setattr(denial_cache, "MAX_DENIALS", 50)
         for subject in range(200):
             limiter.hit(POLICY, subject, cost=3)
-        assert len(current_runtime().stores.recent.entries) <= 50
+        assert len(current_runtime().stores.denial_cache.entries) <= 50
 
 
 def test_a_pause_of_redis_loses_no_slot_no_refund_and_no_lockout(production, on_redis, monkeypatch):

@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 from django.db.utils import ConnectionHandler
 
-from django_throttlekit.stores import host_lock
+from django_throttlekit.stores import host_lock as module
 from django_throttlekit.stores.batching import Contended
-from django_throttlekit.stores.host_lock import hang_up, host_turn
+from django_throttlekit.stores.host_lock import hang_up, host_lock
 from tests.support.relay import Relay
 
 
@@ -29,26 +29,26 @@ def connect(postgres, django_db_blocker):
         yield opened
 
 
-def test_a_worker_waits_and_then_goes_ahead_of_one_that_is_frozen_in_its_turn(place):
+def test_a_worker_waits_and_then_goes_ahead_of_one_that_is_frozen_with_the_host_lock(place):
     began = time.monotonic()
-    with host_turn(place, lambda: 1), host_turn(place, lambda: 0.05):
+    with host_lock(place, lambda: 1), host_lock(place, lambda: 0.05):
         assert time.monotonic() - began >= 0.05
 
 
-def test_a_worker_does_not_go_ahead_while_the_turn_changes_hands(place, monkeypatch):
+def test_a_worker_does_not_go_ahead_while_the_host_lock_changes_hands(place, monkeypatch):
     def another_worker_gets_it_first(file, patience):
         monkeypatch.undo()
         time.sleep(0.02)  # a file's time is only as fine as the kernel's tick
-        with host_turn(place, lambda: 1):
+        with host_lock(place, lambda: 1):
             return False
 
-    monkeypatch.setattr(host_lock, "_lock", another_worker_gets_it_first)
-    with pytest.raises(Contended), host_turn(place, lambda: 1):
+    monkeypatch.setattr(module, "_lock", another_worker_gets_it_first)
+    with pytest.raises(Contended), host_lock(place, lambda: 1):
         pass
 
 
 def test_a_connection_is_no_longer_counted_once_we_have_hung_up(connect, postgres, monkeypatch):
-    monkeypatch.setattr(host_lock, "HANGING_UP", 30)
+    monkeypatch.setattr(module, "HANGING_UP", 30)
     connection = connect()
     with connection.cursor() as cursor:  # the process has these to drop before it ends
         cursor.execute("".join(f"CREATE TEMP TABLE t{n} (a text);" for n in range(500)))

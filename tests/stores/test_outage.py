@@ -68,7 +68,7 @@ class Flaky(MemoryStore):
 
 class Worker(Failover):
     def __init__(self, store, host, on_error="local"):
-        super().__init__([store, host], on_error, meter=Metrics(), spawn=lambda job: job())
+        super().__init__([store, host], on_error, meter=Metrics(), threaded=False)
 
     def hit(self, *limits, cost=1, subject="a", **fields):
         return self.run(Op.HIT, [Charge(subject, limit, cost, **fields) for limit in limits])
@@ -313,7 +313,7 @@ def test_a_late_charge_is_undone_for_a_request_that_failed_closed(store, host):
     assert worker.used(SLOT) == 0
 
 
-def test_a_stand_in_asks_for_a_quota_in_each_outage_and_is_never_below_the_store(
+def test_a_fallback_asks_for_a_quota_in_each_outage_and_is_never_below_the_store(
     store, worker, clock
 ):
     ends = period_ends(MONTH, "UTC", clock.ms)
@@ -351,19 +351,19 @@ def test_a_refund_that_is_owed_does_not_take_a_quota_below_the_ledger(store, wor
 
 
 def test_a_flood_of_subjects_or_of_hits_takes_bounded_memory(store, worker, clock, monkeypatch):
-    monkeypatch.setattr(last_readings, "MAX_SIGHTS", 20)
-    monkeypatch.setattr(pending_writes, "MAX_DEBTS", 100)
+    monkeypatch.setattr(last_readings, "MAX_READINGS", 20)
+    monkeypatch.setattr(pending_writes, "MAX_WRITES", 100)
     held = worker.hit(SLOT)
     with store.down():
         for _ in range(300):
             worker.hit(rate(1000))
             clock.advance(0.1)
-        assert len(worker._recovery.debts.by_subject["a"]) <= 2
+        assert len(worker._recovery.writes.by_subject["a"]) <= 2
         for subject in range(300):
             worker.hit(rate(1), subject=str(subject))
         worker.finish(held)
-        assert sum(map(len, worker._recovery.debts.by_subject.values())) <= 100
-        assert len(worker._sights._newer) + len(worker._sights._older) <= 20
+        assert sum(map(len, worker._recovery.writes.by_subject.values())) <= 100
+        assert len(worker._last_readings._newer) + len(worker._last_readings._older) <= 20
     assert (worker.used(rate(1000)), worker.used(SLOT)) == (300, 0)
 
 

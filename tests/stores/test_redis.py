@@ -251,7 +251,17 @@ def test_subjects_spread_over_the_nodes_and_each_is_one_call(request, use_store,
     assert all(calls)
 
 
-def test_a_counter_follows_its_slot_to_another_node(use_store, cluster):
+@pytest.fixture(params=["ip", "unknown-endpoint"])
+def named_by(request, cluster):
+    """With an unknown endpoint, a node redirects to a port and an empty host."""
+    for node in cluster.nodes:
+        node.call("CONFIG", "SET", "cluster-preferred-endpoint-type", request.param)
+    yield
+    for node in cluster.nodes:
+        node.call("CONFIG", "SET", "cluster-preferred-endpoint-type", "ip")
+
+
+def test_a_counter_follows_its_slot_to_another_node(use_store, cluster, named_by):
     primary = use_store("cluster")
     for node in cluster.nodes:
         node.call("FLUSHALL")

@@ -14,6 +14,7 @@ import fakeredis
 import pytest
 from django.core.cache import caches
 
+from django_throttlekit import Policy, limiter
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.stores.failover import breaker
@@ -36,7 +37,7 @@ COMMANDS = sorted(set(re.findall(r"(?:call|read)\('(\w+)'", protocol.SCRIPT.deco
 class RealWorker(Worker):
     def __init__(self, store):
         Failover.__init__(
-            self, [store, MemoryStore()], "local", meter=Metrics(), recent=DenialCache()
+            self, [store, MemoryStore()], "local", meter=Metrics(), denial_cache=DenialCache()
         )
 
     def recovers(self):
@@ -246,33 +247,83 @@ def test_a_request_after_a_quiet_spell_finds_the_store_back(worker_on, redis_ser
     assert not worker.hit(rate(1)).unavailable
 
 
-@pytest.mark.parametrize("limit", [SLOT, rate(5)], ids=["slot", "rate"])
+@pytest.mark.parametrize("options", [{"concurrency": 1}, {"rate": "5/h"}], ids=["slot", "rate"])
 def test_a_cancelled_call_loses_no_slot_and_no_later_call_gets_its_reply(
-    worker_on, redis_server, limit
+    use_store, redis_server, options
 ):
-    async def hang_up(worker, relay):
+    policy, other = Policy("p", **options), Policy("other", "100/h")
+
+    async def reserve():
+        await limiter.areserve(policy, "a")
+
+    async def hang_up(relay):
         with relay.stalled():
-            call = asyncio.ensure_future(worker.arun(Op.HIT, [Charge("a", limit)]))
+            call = asyncio.ensure_future(reserve())
             for _ in range(5):
                 await asyncio.sleep(0)
             call.cancel()
         with pytest.raises(asyncio.CancelledError):
             await call
-        return await worker.arun(Op.HIT, [Charge("b", rate(100))])
+        return await limiter.ahit(other, "b")
 
     with Relay(redis_server.port) as relay:
-        worker = worker_on(redis_server.cache(LOCATION=f"redis://127.0.0.1:{relay.port}"))
-        worker.used(limit)
-        left = [asyncio.run(hang_up(worker, relay)).readings[0].remaining for _ in range(20)]
+        primary = use_store("django-redis", LOCATION=f"redis://127.0.0.1:{relay.port}")
+        limiter.peek(other, "b")
+        left = [asyncio.run(hang_up(relay)).remaining for _ in range(20)]
         assert left == list(range(99, 79, -1))
-        assert (worker.used(SLOT), list(worker.primary.changes)) == (0, [])
+        if "concurrency" in options:
+            with limiter.reserve(policy, "a"):  # which raises if the slot is still taken
+                pass
+        assert not primary.changes
+
+
+@pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
+def test_a_healthy_shard_does_not_wait_for_the_fallback(
+    worker_on, redis_server, second_redis, monkeypatch, on_loop
+):
+    options = {"CLIENT_CLASS": "django_redis.client.ShardClient"}
+    urls = [redis_server.url, second_redis.url]
+    worker = worker_on(redis_server.cache(LOCATION=urls, OPTIONS=options))
+    second_redis.call("FLUSHALL")
+    worker.used(rate(3))
+    subject_on = {worker.primary.store.node(str(n)): str(n) for n in range(50)}
+    healthy = [Charge(subject_on["shard 2"], rate(3))]
+    worker.run(Op.LOOK, healthy)
+    fallback, waiting, unlocked = worker.all[1].store, threading.Event(), threading.Event()
+    run = fallback.run
+
+    def on_a_locked_file(op, charges):
+        waiting.set()
+        unlocked.wait()
+        return run(op, charges)
+
+    async def beside_calls_that_take_every_thread():
+        down = [Charge(subject_on["shard 1"], rate(3))]
+        stuck = [asyncio.ensure_future(worker.arun(Op.PEEK, down)) for _ in range(20)]
+        await asyncio.sleep(0)
+        result = await worker.arun(Op.HIT, healthy)
+        assert not any(call.done() for call in stuck)
+        return result
+
+    monkeypatch.setattr(fallback, "run", on_a_locked_file)
+    with redis_server.read_only(), ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(worker.hit, rate(3), subject=subject_on["shard 1"])
+            assert waiting.wait(20)
+            if on_loop:
+                result = asyncio.run(beside_calls_that_take_every_thread())
+            else:
+                result = worker.run(Op.HIT, healthy)
+        finally:
+            unlocked.set()
+    assert (admitted(result), result.source.degraded) == (True, False)
 
 
 def test_a_settlement_ends_a_remembered_denial(worker_on, redis_server):
     worker = worker_on(redis_server.cache())
     limit = rate(1)
     reserved = worker.hit(limit)
-    assert (worker.passes(1, limit), len(worker.recent.entries)) == (0, 1)
+    assert (worker.passes(1, limit), len(worker.denial_cache.entries)) == (0, 1)
     worker.finish(reserved)
     assert worker.passes(1, limit)
 

@@ -1,8 +1,7 @@
-"""The store: how a call reads and writes the file, and what it does when the file is bad."""
+"""The embedded store: how a call reads and writes the file, and repairs one that is bad."""
 
 import os
 import sqlite3
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -48,7 +47,6 @@ _UPDATE = "UPDATE counter SET state = ? WHERE key = ? AND state = ? AND expires 
 _SWEEP_EVERY = 16
 _SWEEP = "DELETE FROM counter WHERE rowid IN (SELECT rowid FROM counter WHERE expires <= ? LIMIT ?)"
 _TRIES_UNLOCKED = 3
-_QUICK_SWITCH = 0.00005  # seconds
 _STUCK = 3.0  # seconds locked with no write
 _CONTENDED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
@@ -122,7 +120,7 @@ class EmbeddedStore(Store):
         self.close()
 
     @contextmanager
-    def closed(self) -> Iterator[None]:
+    def closed_for_fork(self) -> Iterator[None]:
         """SQLite forbids carrying a connection across a fork."""
         with self._lock:
             self.close()
@@ -166,11 +164,10 @@ class EmbeddedStore(Store):
         return answer
 
     def _locked(self, db: sqlite3.Connection, op: Op, charges: Sequence[Charge]) -> Answer:
-        with _quick_switches():
-            db.execute("BEGIN IMMEDIATE")
-            with db:
-                answer, changes = self._decide(db, op, charges, locked=True)
-                _apply(db, changes)
+        db.execute("BEGIN IMMEDIATE")
+        with db:
+            answer, changes = self._decide(db, op, charges, locked=True)
+            _apply(db, changes)
         return answer
 
     def _decide(
@@ -243,15 +240,3 @@ def _apply(db: sqlite3.Connection, changes: list[_Change]) -> None:
     if changes:
         rows = ", ".join(["(?, ?, ?, ?, ?)"] * len(changes))
         db.execute(f"INSERT INTO change VALUES {rows}", [*chain(*changes)])
-
-
-@contextmanager
-def _quick_switches() -> Iterator[None]:
-    """Each statement gives up the GIL, and a computing thread would keep it for 5 ms every time."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, _QUICK_SWITCH))
-    try:
-        yield
-    finally:
-        if usual > 2 * _QUICK_SWITCH:  # else another thread is in here too, and will restore it
-            sys.setswitchinterval(usual)

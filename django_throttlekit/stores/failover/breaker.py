@@ -4,11 +4,10 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
-from django_throttlekit.compat.servers import will_fork_unseen
 from django_throttlekit.core import clock
+from django_throttlekit.core.background import Pool
 from django_throttlekit.core.types import Answer, Charge, Op
 from django_throttlekit.errors import logger
 from django_throttlekit.stores.base import (
@@ -25,44 +24,29 @@ COOL_DOWN = 0.5  # seconds between probes
 _STALE = 5.0  # seconds after which a failed probe says nothing of the present
 _STALE_WAIT = 0.25  # how long a call then waits for a new one
 
-Job = Callable[[], bool]  # it returns True to be run again after a pause
-Spawn = Callable[[Job], object]
-
-
-def on_thread(job: Job) -> None:
-    def repeat() -> None:
-        while job():
-            time.sleep(COOL_DOWN)
-
-    if not will_fork_unseen():
-        with suppress(RuntimeError):  # the process is ending, or may have no more threads
-            threading.Thread(target=repeat, name="throttlekit-probe", daemon=True).start()
-            return
-    job()
-
 
 class Circuit:
     def __init__(self, node: str, width: int) -> None:
         self.node = node
         self.error: str | None = None  # why the node is down
-        self.turns: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.permits: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each call in flight
         for _ in range(width):
-            self.turns.put(None)
+            self.permits.put(None)
 
 
 class Breaker:
     """Bounds the calls in flight. After a failure it refuses at once, until a probe succeeds.
 
-    Waiting for a turn is no failure, or a flood could switch the store off.
+    Waiting for a permit is no failure, or a flood could switch the store off.
     """
 
-    def __init__(self, store: Store, meter: Meter, spawn: Spawn) -> None:
+    def __init__(self, store: Store, meter: Meter, threaded: bool) -> None:
         self.store = store
         self.error: str | None = None  # why the store, or one of its nodes, is down
         self.changes: deque[tuple[float, str | None]] = deque(maxlen=20)  # (time, error)
         self.recoveries = 0
         self.skew = 0  # how far the store's clock was ahead of this host's at the last probe
-        self._meter, self._spawn = meter, spawn
+        self._meter, self._prober = meter, Pool("probe", 1) if threaded else None
         self._whole = Circuit("", store.width)
         self._circuits = {"": self._whole}
         self._probe_at = 0.0
@@ -78,7 +62,7 @@ class Breaker:
     def run(self, op: Op, charges: Sequence[Charge]) -> Answer:
         """`call`, for a caller that has no use for a late answer."""
         if self.error:
-            self.probe_if_due()
+            self.probe_if_due(self.circuit(charges[0].subject))
         try:
             return self.call(op, charges)
         except Late as late:
@@ -87,11 +71,11 @@ class Breaker:
     def call(self, op: Op, charges: Sequence[Charge]) -> Answer:
         circuit = self.circuit(charges[0].subject)
         try:
-            circuit.turns.get(True, PATIENCE)
+            circuit.permits.get(True, PATIENCE)
         except queue.Empty:
             raise Busy from None
-        if reason := circuit.error:  # also if it failed while this call waited for its turn
-            circuit.turns.put(None)
+        if reason := circuit.error:  # also if it failed while this call waited for a permit
+            circuit.permits.put(None)
             raise NotApplied(reason)
         started = self._meter.on and time.perf_counter()
         try:
@@ -100,7 +84,7 @@ class Breaker:
             self._fail(self.circuit(charges[0].subject), error)  # a cluster's map may be new
             raise
         finally:
-            circuit.turns.put(None)
+            circuit.permits.put(None)
             if started:
                 self._meter.store_time(self.store.name, time.perf_counter() - started)
 
@@ -110,7 +94,7 @@ class Breaker:
         if circuit.error:
             return None
         try:
-            circuit.turns.get_nowait()
+            circuit.permits.get_nowait()
         except queue.Empty:
             return None
         answer, started = None, self._meter.on and time.perf_counter()
@@ -121,26 +105,30 @@ class Breaker:
             self._fail(circuit, error)
             raise
         finally:
-            circuit.turns.put(None)
+            circuit.permits.put(None)
         if answer and started:
             self._meter.store_time(self.store.name, time.perf_counter() - started)
         return answer
 
-    def probe_if_due(self) -> None:
-        """Start a probe in the background. After a long quiet spell, give it a moment to end."""
+    def probe_if_due(self, circuit: Circuit) -> None:
+        """Start a probe. After a quiet spell, a call whose node is down waits a moment for it."""
         overdue = time.monotonic() - self._probe_at
-        if overdue >= 0 and self._probing.acquire(blocking=False):
-            self._spawn(self._probe)
-            if overdue > _STALE and self._probing.acquire(timeout=_STALE_WAIT):
-                self._probing.release()
+        if overdue < 0 or not self._probing.acquire(blocking=False):
+            return
+        if self._prober:
+            self._prober.start(self._probe)
+        else:
+            self._probe()
+        if overdue > _STALE and circuit.error and self._probing.acquire(timeout=_STALE_WAIT):
+            self._probing.release()
 
     def probe_here(self) -> None:
-        """`probe_if_due`, on this thread."""
+        """Probe on this thread, if that is due."""
         due = self.error and time.monotonic() >= self._probe_at
         if due and self._probing.acquire(blocking=False):
             self._probe()
 
-    def _probe(self) -> bool:
+    def _probe(self) -> None:
         try:
             for circuit in [each for each in list(self._circuits.values()) if each.error]:
                 try:
@@ -154,7 +142,6 @@ class Breaker:
         finally:
             self._probe_at = time.monotonic() + COOL_DOWN
             self._probing.release()
-        return False
 
     def _fail(self, circuit: Circuit, error: StoreError) -> None:
         self._probe_at = time.monotonic() + COOL_DOWN

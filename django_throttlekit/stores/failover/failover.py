@@ -1,22 +1,24 @@
-"""The way to the stores: recent denials, then the store, then what `on_store_error` says."""
+"""The way to the stores: the denial cache, then the store, then what `on_store_error` says."""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
+from django_throttlekit.core.background import Pool
 from django_throttlekit.core.records import Record
 from django_throttlekit.core.types import Answer, Charge, Op, Reading
 from django_throttlekit.stores.base import Busy, Meter, NotApplied, Store, StoreError, batches
-from django_throttlekit.stores.failover.breaker import Breaker, Spawn, on_thread
+from django_throttlekit.stores.failover.breaker import Breaker
 from django_throttlekit.stores.failover.denial_cache import DenialCache
 from django_throttlekit.stores.failover.outage import Outage, Source
-from django_throttlekit.stores.sharding import by_subject, refunds, spread
-from django_throttlekit.stores.threads import Threads
+from django_throttlekit.stores.sharding import by_subject, refunds, run_sharded
 
 __all__ = ["Failover", "Result", "Source"]
 
+T = TypeVar("T")
 _THREADS = 16  # for the calls of an event loop that have to block
 _HIT, _PEEK = Op.HIT, Op.PEEK  # looking a member up on its enum is slow
 
@@ -37,16 +39,17 @@ class Failover:
         on_error: str,
         *,
         meter: Meter,
-        recent: DenialCache | None = None,
-        spawn: Spawn = on_thread,
+        denial_cache: DenialCache | None = None,
+        threaded: bool = True,
     ) -> None:
-        self.all = [Breaker(store, meter, spawn) for store in stores]
+        """The first of `stores` is the primary. Unless `threaded`, callers probe and recover."""
+        self.all = [Breaker(store, meter, threaded) for store in stores]
         self.primary = self.all[0]
-        self.recent = recent
-        self._outage = Outage(self.all, on_error, spawn)
-        self._recovery, self._sights = self._outage.recovery, self._outage.sights
-        self._has_stand_in = len(stores) > 1
-        self._on_thread = Threads(min(max(stores[0].width, 4), _THREADS)).run
+        self.denial_cache = denial_cache
+        self._outage = Outage(self.all, on_error, threaded)
+        self._recovery, self._last_readings = self._outage.recovery, self._outage.last_readings
+        self._has_fallback = len(stores) > 1
+        self._pool = Pool("call", min(max(stores[0].width, 4), _THREADS))
 
     def run(self, op: Op, charges: Sequence[Charge]) -> Result:
         asked = time.monotonic()
@@ -54,37 +57,28 @@ class Failover:
 
     async def arun(self, op: Op, charges: Sequence[Charge]) -> Result:
         asked = time.monotonic()
-        if recalled := self._recall(op, charges, asked):
-            return recalled
-        if not any(map(_is_given_back, charges)):
-            return await self._arun(op, charges, asked)
-        # A disconnect cancels the request, and nobody would free a slot that was taken meanwhile.
-        call = asyncio.ensure_future(self._arun(op, charges, asked))
-        try:
-            return await asyncio.shield(call)
-        except asyncio.CancelledError:
-            await asyncio.shield(self._give_back(call))
-            raise
+        return self._recall(op, charges, asked) or await self._arun(op, charges, asked)
 
     def settle(self, source: Source, charges: Sequence[Charge]) -> None:
-        """Change charges to their `final` cost. If the store is down, that is owed to it."""
+        """Change charges to their `final` cost. If the store is down, that is sent later."""
         theirs = self._outage.settle(source, charges) if source.counted else charges
         for charge in theirs:
-            self._sights.settle(charge)
+            self._last_readings.settle(charge)
         self._tell(Op.SETTLE, theirs)
         self._changed(charges)
 
     async def asettle(self, source: Source, charges: Sequence[Charge]) -> None:
+        """`settle` for an event loop. The caller shields it from cancellation."""
         if source.counted or not charges or not self._is_direct(charges):
-            await asyncio.shield(self._on_thread(self.settle, source, charges))
+            await self._on_thread(self.settle, source, charges)
             return
         for charge in charges:
-            self._sights.settle(charge)
+            self._last_readings.settle(charge)
         try:
             if not await self.primary.acall(Op.SETTLE, charges):
-                await asyncio.shield(self._on_thread(self._tell, Op.SETTLE, charges))
+                await self._on_thread(self._tell, Op.SETTLE, charges)
         except (StoreError, Busy) as error:
-            await asyncio.shield(self._on_thread(self._outage.missed, Op.SETTLE, charges, error))
+            await self._on_thread(self._outage.missed, Op.SETTLE, charges, error)
         finally:
             self._changed(charges)
 
@@ -100,14 +94,14 @@ class Failover:
         return None
 
     def restore(self, charges: Sequence[Charge]) -> None:
-        """Raise quotas to their `balance`. If the store is down, that is owed to it."""
+        """Raise quotas to their `balance`. If the store is down, that is sent later."""
         self._tell(Op.RESTORE, charges)
         self._changed(charges)
 
     def reset(self, charges: Sequence[Charge]) -> bool:
-        """Forget counters. False if the store could not be reached, and is owed the reset."""
+        """Forget counters. False if the store could not be reached, and is told later."""
         for charge in charges:
-            self._sights.forget(charge)
+            self._last_readings.forget(charge)
         done = self._tell(Op.RESET, charges)
         self._changed(charges)
         return done
@@ -118,26 +112,26 @@ class Failover:
             breaker.store.close()
 
     def _recall(self, op: Op, charges: Sequence[Charge], asked: float) -> Result | None:
-        if self.recent and asked < self.recent.until and op is _HIT:
-            answer = self.recent.recall(charges)
+        if self.denial_cache and asked < self.denial_cache.until and op is _HIT:
+            answer = self.denial_cache.recall(charges)
             return answer and Result(*answer, charges)
         return None
 
     def _changed(self, charges: Sequence[Charge]) -> None:
-        if self.recent:
-            self.recent.forget(charges)
+        if self.denial_cache:
+            self.denial_cache.forget(charges)
 
     def _is_scattered(self, charges: Sequence[Charge]) -> bool:
         return self.primary.store.scattered and len(by_subject(charges)) > 1
 
     def _is_direct(self, charges: Sequence[Charge]) -> bool:
         """Whether one call to the store is all that it takes."""
-        return not (self._recovery.pending or self._is_scattered(charges))
+        return not (self._is_scattered(charges) or self._recovery.holds_up(charges))
 
     def _run(self, op: Op, charges: Sequence[Charge], asked: float) -> Result:
         source = Source()
         if self._is_scattered(charges):
-            answer = spread(op, charges, partial(self._part, source))
+            answer = run_sharded(op, charges, partial(self._part, source))
         else:
             answer = self._judge(op, charges, source)
         return self._result(op, charges, source, answer, asked)
@@ -157,11 +151,8 @@ class Failover:
                 answer = await self._on_thread(self._take_back, op, charges, source, answer)
         return self._result(op, charges, source, answer, asked)
 
-    async def _give_back(self, call: asyncio.Future[Result]) -> None:
-        result = await call
-        made = [*filter(_is_given_back, refunds(result.charges, result.readings))]
-        if made and result.source:
-            await self.asettle(result.source, made)
+    def _on_thread(self, job: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._pool.submit(job, *arguments))
 
     def _part(self, source: Source, op: Op, charges: Sequence[Charge]) -> Answer:
         if op is Op.SETTLE:
@@ -197,9 +188,9 @@ class Failover:
         return answer or self._judge(op, charges, source, last=True)
 
     def _overtaken(self, op: Op, charges: Sequence[Charge], answer: Answer) -> bool:
-        """Note an answer. True if the stand-in has taken over meanwhile, unaware of its charges."""
-        if self._has_stand_in and op is not _PEEK:
-            self._sights.note(charges, answer)
+        """Note an answer. True if the fallback has taken over meanwhile, unaware of its charges."""
+        if self._has_fallback and op is not _PEEK:
+            self._last_readings.note(charges, answer)
         return bool(
             self.primary.error
             and self.primary.circuit(charges[0].subject).error
@@ -218,8 +209,8 @@ class Failover:
     ) -> Result:
         now, readings = answer
         if not source.degraded:
-            if self.recent and op is _HIT and not readings[0].receipt:
-                self.recent.note(charges, answer, asked)
+            if self.denial_cache and op is _HIT and not readings[0].receipt:
+                self.denial_cache.note(charges, answer, asked)
             return Result(now, readings, charges, source)
         if source.unavailable:
             return Result(now, unavailable=source.unavailable)
@@ -239,7 +230,3 @@ class Failover:
                 self._outage.missed(op, batch, error)
                 done = False
         return done
-
-
-def _is_given_back(charge: Charge) -> bool:
-    return charge.limit.refundable or charge.limit.is_lease

@@ -1,17 +1,17 @@
 """Judging on this host while the store is down.
 
-The stand-in holds only the hits of the outage, which the host's workers share. Each worker lowers
+The fallback holds only the hits of the outage, which the host's workers share. Each worker lowers
 the limits by what it last saw in the store. So what several workers saw is never added up.
 
-The hits lie under an epoch, a number that the workers agree on through the stand-in. It ends when
+The hits lie under an epoch, a number that the workers agree on through the fallback. It ends when
 the store is back: its hits go to the store then, and a later outage must not count them again.
 """
 
 import secrets
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,12 +20,12 @@ from django_throttlekit.core.quotas import merged
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.step import PENDING_WAIT
 from django_throttlekit.core.types import NEVER, Algorithm, Answer, Charge, Limit, Op, Reading
-from django_throttlekit.stores.base import Busy, StoreError
+from django_throttlekit.stores.base import Busy, StoreError, patiently
 from django_throttlekit.stores.failover.breaker import Breaker
-from django_throttlekit.stores.failover.last_readings import Sight, Sights
+from django_throttlekit.stores.failover.last_readings import LastReading, LastReadings
 
 _EPOCH_TRUSTED = 1.0  # seconds until a worker looks whether another has ended the epoch
-# Its one entry's time is the epoch.
+# A counter in the fallback, whose one entry's time is the epoch.
 _MARKER = Limit(Algorithm.SLIDING_WINDOW, 1, DAY, 1, counter="epoch")
 
 
@@ -42,41 +42,54 @@ def refusing(charge: Charge) -> Charge:
     )
 
 
-class StandIn:
-    def __init__(self, primary: Breaker, others: Sequence[Breaker], sights: Sights) -> None:
+class Fallback:
+    def __init__(
+        self, primary: Breaker, others: Sequence[Breaker], last_readings: LastReadings
+    ) -> None:
         self.lock = threading.Lock()  # held around each method that calls a store
-        self._primary, self._others, self._sights = primary, others, sights
+        self.judging: Sequence[Charge] = ()  # the call that holds the lock, if it is being judged
+        self._primary, self._others, self._last_readings = primary, others, last_readings
         self._epoch, self._trusted_until = 0, 0.0
         self._recoveries = 0  # the primary's, when the epoch was joined
 
+    @contextmanager
+    def locked_for(self, charges: Sequence[Charge]) -> Iterator[None]:
+        """Hold the lock to judge these charges, or raise Busy."""
+        with patiently(self.lock):
+            self.judging = charges
+            try:
+                yield
+            finally:
+                self.judging = ()
+
     def judge(self, op: Op, charges: Sequence[Charge]) -> Judged:
         epoch, now = self._join(), clock.now()
-        sights = [self._sights.before(epoch, charge) for charge in charges]
-        held = [sight.held(now) if sight else 0 for sight in sights]
+        last_readings = [self._last_readings.before(epoch, charge) for charge in charges]
+        held = [last.held(now) if last else 0 for last in last_readings]
         unknown = [
             charge.limit.is_quota and charge.balance is None and not (s and s.epoch == epoch)
-            for charge, s in zip(charges, sights, strict=True)
+            for charge, s in zip(charges, last_readings, strict=True)
         ]
         # Penalties go first, where no rate starts them: only the sum can tell an offence.
         order = sorted(range(len(charges)), key=lambda i: not _is_penalty(charges[i]))
-        lowered = [_lowered(charges[i], sights[i], held[i], now) for i in order]
+        lowered = [_lowered(charges[i], last_readings[i], held[i], now) for i in order]
         now, own = self._run(Op.LOOK if any(unknown) else op, lowered, epoch)
         readings = [
-            _summed(charges[i], reading, sights[i], held[i], now)
+            _summed(charges[i], reading, last_readings[i], held[i], now)
             for i, reading in sorted(zip(order, own, strict=True))
         ]
         if any(unknown) or any(reading.unknown for reading in readings):
             pairs = zip(readings, unknown, strict=True)
             return Judged((now, [r._replace(unknown=r.unknown or u) for r, u in pairs]), epoch, [])
 
-        offended, started = _offences(charges, readings, sights, held, now), []
+        offended, started = _offences(charges, readings, last_readings, held, now), []
         for i, charge in enumerate(charges):
             if _is_penalty(charge) and charge.group in offended and not readings[i].over:
                 readings[i] = self._run(op, [refusing(charge), charge], epoch)[1][1]
                 started += [charge] if op in (Op.HIT, Op.REFUSE) else []
         if op in (Op.HIT, Op.REFUSE, Op.FORCE):
             for charge, reading in zip(charges, readings, strict=True):
-                self._sights.note_total(epoch, charge, reading, now)
+                self._last_readings.note_total(epoch, charge, reading, now)
         return Judged((now, readings), epoch, started)
 
     def follow(self, op: Op, charges: Sequence[Charge], epoch: int | None = None) -> None:
@@ -87,8 +100,8 @@ class StandIn:
 
     def has_judged(self, charge: Charge) -> bool:
         """Whether this worker has used a counter in the present epoch."""
-        sight = self._sights.get(charge)
-        return bool(sight and self._epoch and sight.epoch == self._epoch)
+        last = self._last_readings.get(charge)
+        return bool(last and self._epoch and last.epoch == self._epoch)
 
     @property
     def outlived(self) -> bool:
@@ -96,6 +109,7 @@ class StandIn:
         return bool(self._epoch) and self._recoveries != self._primary.recoveries
 
     def end_epoch(self) -> None:
+        """End the epoch if the store is back."""
         if self.outlived:
             ended, self._epoch = self._epoch, 0
             with suppress(StoreError, Busy):
@@ -116,72 +130,72 @@ class StandIn:
         for breaker in self._others:
             with suppress(StoreError):
                 return breaker.run(op, within)
-        raise StoreError("no store stands in")
+        raise StoreError("the fallbacks are down too")
 
 
 def _is_penalty(charge: Charge) -> bool:
     return charge.limit.algorithm is Algorithm.PENALTY
 
 
-def _lowered(charge: Charge, sight: Sight | None, held: int, now: int) -> Charge:
-    """The charge for the stand-in, with only the room that the store had left."""
+def _lowered(charge: Charge, last: LastReading | None, held: int, now: int) -> Charge:
+    """The charge for the fallback, with only the room that the store had left."""
     limit = charge.limit
-    if not sight:
+    if not last:
         return charge
     if limit.is_quota:  # a balance is merged by its highest figures, so it needs no lowering
-        if charge.balance is None or not sight.balance or sight.until != charge.ends.end:
+        if charge.balance is None or not last.balance or last.until != charge.ends.end:
             return charge
         return charge._replace(
-            balance=merged(charge.balance, sight.balance._replace(used=sight.used))
+            balance=merged(charge.balance, last.balance._replace(used=last.used))
         )
     if not held:
         return charge
     if _is_penalty(charge):
         return refusing(charge)
-    window = sight.until - now if limit.algorithm is Algorithm.ANCHORED_WINDOW else limit.window
+    window = last.until - now if limit.algorithm is Algorithm.ANCHORED_WINDOW else limit.window
     capacity = max(limit.capacity - held, 0)
     return charge._replace(limit=replace(limit, capacity=capacity, window=window))
 
 
-def _summed(charge: Charge, own: Reading, sight: Sight | None, held: int, now: int) -> Reading:
-    """The reading of the whole counter: the stand-in's own, and what the store held."""
+def _summed(charge: Charge, own: Reading, last: LastReading | None, held: int, now: int) -> Reading:
+    """The reading of the whole counter: the fallback's own, and what the store held."""
     limit = charge.limit
-    if not sight or not held or limit.is_quota:
+    if not last or not held or limit.is_quota:
         return own
     if _is_penalty(charge):
-        return Reading(1, 0, sight.until, sight.until, 0, sight.until)
+        return Reading(1, 0, last.until, last.until, 0, last.until)
     own_reset, room = own.reset if own.used else now, limit.capacity - charge.cost
     if limit.algorithm is Algorithm.TOKEN_BUCKET:
-        sight.defer(now, own_reset)
+        last.defer(now, own_reset)
     else:
         room -= own.used
-    reset = max(sight.until, own_reset)
+    reset = max(last.until, own_reset)
     retry_at = own.retry_at
     if retry_at > now and charge.cost <= limit.capacity:
-        retry_at = min(retry_at, sight.falls_to(room) if room >= 0 else reset)
+        retry_at = min(retry_at, last.falls_to(room) if room >= 0 else reset)
     refill_at = min(
-        sight.falls_to(min(held, limit.capacity) - 1), own.refill_at if own.used else NEVER
+        last.falls_to(min(held, limit.capacity) - 1), own.refill_at if own.used else NEVER
     )
     return own._replace(
         reset=refill_at if limit.algorithm is Algorithm.SLIDING_WINDOW else reset,
         retry_at=retry_at,
         refill_at=refill_at,
         used=own.used + held,
-        outline=tuple((at, held - most) for at, most in sight.steps if most < held),
+        outline=tuple((at, held - most) for at, most in last.steps if most < held),
     )
 
 
 def _offences(
     charges: Sequence[Charge],
     readings: list[Reading],
-    sights: Sequence[Sight | None],
+    last_readings: Sequence[LastReading | None],
     held: Sequence[int],
     now: int,
 ) -> set[int]:
     """The groups with a rate that is certainly over. Marks those over only by what is pending."""
     pending = {c.group: r.used for c, r in zip(charges, readings, strict=True) if c.limit.pending}
     offended = set()
-    for i, (charge, reading, sight) in enumerate(zip(charges, readings, sights, strict=True)):
+    for i, (charge, reading, last) in enumerate(zip(charges, readings, last_readings, strict=True)):
         if not reading.over or not charge.limit.is_rate:
             continue
         granted = reading.balance.granted if reading.balance else 0
@@ -190,6 +204,6 @@ def _offences(
         if excess <= 0 and reading.retry_at < NEVER:
             retry_at = min(reading.retry_at, now + PENDING_WAIT)
             readings[i] = reading._replace(only_pending=True, retry_at=retry_at)
-        elif excess > (held[i] if sight and sight.is_vague(now) else 0):
+        elif excess > (held[i] if last and last.is_vague(now) else 0):
             offended.add(charge.group)
     return offended

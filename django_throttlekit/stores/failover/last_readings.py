@@ -6,14 +6,14 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.algorithms import OUTLINES
 from django_throttlekit.core.types import Algorithm, Answer, Charge, Limit, Reading
 
-MAX_SIGHTS = 40_000
+MAX_READINGS = 40_000
 _REORDERED_MS = 1000  # threads note their answers in any order, but not later than this
 _JITTER_MS = 100  # how far two readings of one time can differ, by their ways to this host
 _LOG, _BUCKET = Algorithm.SLIDING_WINDOW, Algorithm.TOKEN_BUCKET
 _QUOTA, _PENALTY = Algorithm.CALENDAR, Algorithm.PENALTY
 
 
-class Sight:
+class LastReading:
     """One reading, as the most that its counter can still hold at any later time.
 
     A sliding window empties by its `steps`: a time, and the most that it holds from then on. In
@@ -34,9 +34,9 @@ class Sight:
             self.steps = [(at + shift, reading.used - gone) for at, gone in reading.outline]
             self.steps.append((reading.refill_at + shift, limit.capacity - reading.remaining - 1))
         self.span = reading.reset - then  # of a bucket: how long its debt takes to repay
-        # In an outage: the stand-in's epoch, and what this sight and that epoch came to together.
+        # In an outage: the fallback's epoch, and what this reading and that epoch came to together.
         self.epoch = 0
-        self.total: Sight | None = None
+        self.total: LastReading | None = None
 
     def held(self, now: int) -> int:
         limit = self.limit
@@ -56,8 +56,8 @@ class Sight:
             return self.until - self._repaid_in(amount)
         return min([self.until, *(at for at, most in self.steps if most <= amount)])
 
-    def beyond(self, other: "Sight", now: int) -> int:
-        """How much more this holds than another sight of the counter."""
+    def beyond(self, other: "LastReading", now: int) -> int:
+        """How much more this holds than another reading of the counter."""
         if self.limit.algorithm is not _BUCKET:
             return self.held(now) - other.held(now)
         longer = self.until - max(other.until, now) - _JITTER_MS  # whole tokens would be too coarse
@@ -73,7 +73,7 @@ class Sight:
             self.until = now + self.span
 
     def defer(self, now: int, start: int) -> None:
-        """Repay a bucket's debt only from `start`: until then, a stand-in uses the refill."""
+        """Repay a bucket's debt only from `start`: until then, a fallback uses the refill."""
         self.span = max(0, min(self.span, self.until - now))
         self.until = start + self.span
 
@@ -82,16 +82,16 @@ class Sight:
 
 
 class _Seen:
-    """A reading as it came. Most are never needed, so a Sight is made only on demand."""
+    """A reading as it came. Most are never needed, so a LastReading is made only on demand."""
 
-    __slots__ = ("here", "limit", "reading", "sight", "then")
+    __slots__ = ("here", "last", "limit", "reading", "then")
 
     def __init__(self, limit: Limit, reading: Reading, then: int, here: int) -> None:
         self.limit, self.reading, self.then, self.here = limit, reading, then, here
-        self.sight: Sight | None = None
+        self.last: LastReading | None = None
 
 
-class Sights:
+class LastReadings:
     """The counters used most lately. When the newer half is full, the older half is dropped."""
 
     def __init__(self) -> None:
@@ -107,47 +107,47 @@ class Sights:
             overtaken = (
                 old
                 and 0 <= old.then - then < _REORDERED_MS
-                and (old.sight or old.reading).used > reading.used
+                and (old.last or old.reading).used > reading.used
             )
             if not (overtaken or reading.unknown):
                 newer[key] = _Seen(limit, reading, then, here)
         self._make_room()
 
-    def get(self, charge: Charge) -> Sight | None:
+    def get(self, charge: Charge) -> LastReading | None:
         key = charge.subject, charge.limit.counter
         seen = self._newer.get(key) or self._older.get(key)
-        if seen and not seen.sight:
-            seen.sight = Sight(seen.limit, seen.reading, seen.then, seen.here)
-        return seen.sight if seen else None
+        if seen and not seen.last:
+            seen.last = LastReading(seen.limit, seen.reading, seen.then, seen.here)
+        return seen.last if seen else None
 
-    def before(self, epoch: int, charge: Charge) -> Sight | None:
-        """What a counter held apart from what the stand-in has counted in this epoch."""
-        sight = self.get(charge)
-        return sight.total if sight and sight.total and sight.epoch != epoch else sight
+    def before(self, epoch: int, charge: Charge) -> LastReading | None:
+        """What a counter held apart from what the fallback has counted in this epoch."""
+        last = self.get(charge)
+        return last.total if last and last.total and last.epoch != epoch else last
 
-    def latest(self, charge: Charge) -> Sight | None:
-        sight = self.get(charge)
-        return sight and (sight.total or sight)
+    def latest(self, charge: Charge) -> LastReading | None:
+        last = self.get(charge)
+        return last and (last.total or last)
 
     def note_total(self, epoch: int, charge: Charge, reading: Reading, now: int) -> None:
-        """Keep what a stand-in's answer came to, with what was held before its epoch."""
+        """Keep what a fallback's answer came to, with what was held before its epoch."""
         nothing = Reading(0, charge.limit.capacity, now, now, 0)
-        sight = self.before(epoch, charge) or Sight(charge.limit, nothing, now, now)
-        sight.epoch, sight.total = epoch, Sight(charge.limit, reading, now, now)
+        last = self.before(epoch, charge) or LastReading(charge.limit, nothing, now, now)
+        last.epoch, last.total = epoch, LastReading(charge.limit, reading, now, now)
         seen = _Seen(charge.limit, nothing, 0, 0)
-        seen.sight = sight
+        seen.last = last
         self._newer[charge.subject, charge.limit.counter] = seen
         self._make_room()
 
     def settle(self, charge: Charge, epoch: int | None = None) -> None:
-        """Follow a change of cost. `epoch` is that of the stand-in that made the charge."""
-        sight, now = self.get(charge), clock.now()
-        if not sight:
+        """Follow a change of cost. `epoch` is that of the fallback that made the charge."""
+        last, now = self.get(charge), clock.now()
+        if not last:
             return
-        leaves = charge.receipt + (0 if epoch else sight.shift)
+        leaves = charge.receipt + (0 if epoch else last.shift)
         if charge.limit.is_quota:
             leaves = charge.ends.end
-        for each in (None if epoch == sight.epoch else sight, sight.total):
+        for each in (None if epoch == last.epoch else last, last.total):
             if each and now < leaves:
                 each.add(charge.final - charge.cost, now, leaves)
 
@@ -156,5 +156,5 @@ class Sights:
             half.pop((charge.subject, charge.limit.counter), None)
 
     def _make_room(self) -> None:
-        if len(self._newer) >= MAX_SIGHTS // 2:
+        if len(self._newer) >= MAX_READINGS // 2:
             self._older, self._newer = self._newer, {}

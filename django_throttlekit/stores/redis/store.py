@@ -28,7 +28,7 @@ from django_throttlekit.stores.redis.node import (
     words,
 )
 from django_throttlekit.stores.redis.topology import Cluster, Topology, topology
-from django_throttlekit.stores.sharding import by_subject, spread_calls
+from django_throttlekit.stores.sharding import by_subject, run_sharded_in_store
 
 _SHA = hashlib.sha1(protocol.SCRIPT, usedforsecurity=False).hexdigest().encode()
 _BY_SHA, _BY_TEXT = words(b"EVALSHA", _SHA), words(b"EVAL", protocol.SCRIPT)
@@ -52,7 +52,7 @@ class RedisStore(Store):
         if self._topology is _UNKNOWN:
             self._discover()
         if self.scattered and len(by_subject(charges)) > 1:
-            return spread_calls(op, charges, self.run)
+            return run_sharded_in_store(op, charges, self.run)
         try:
             if node := self._topology.only:
                 return _exchange(node, self._command(op, charges))
@@ -135,13 +135,15 @@ class RedisStore(Store):
     def _follow(self, packed: bytes, tag: str) -> Answer:
         """Send a command to the node that holds a key, wherever a cluster has moved that."""
         cluster, asked = self._topology, None
-        for _ in attempts():
+        for _waited in attempts():
+            node = asked or cluster.node(tag)
             try:
-                return _exchange(asked or cluster.node(tag), packed, asking=asked is not None)
+                return _exchange(node, packed, asking=asked is not None)
             except Refused as error:
                 if error.code not in _REDIRECTIONS or not isinstance(cluster, Cluster):
                     raise
-                asked = cluster.at(str(error).split()[-1]) if error.code == "ASK" else None
+                host, _, port = str(error).split()[-1].rpartition(":")
+                asked = cluster.at(host, int(port), node) if error.code == "ASK" else None
                 if error.code == "MOVED":
                     cluster.refresh()
         raise Busy

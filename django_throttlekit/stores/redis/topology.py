@@ -12,7 +12,7 @@ from django_throttlekit.compat.redis import cache_client, forced_primary_host, s
 from django_throttlekit.stores.base import NotApplied, StoreError
 from django_throttlekit.stores.redis.node import Connection, Node
 
-RowKey = tuple[str, int]  # a host and a port
+Address = tuple[str, int]  # a host and a port
 Build = Callable[..., Connection]  # makes a connection; `host` and `port` may say where to
 
 _SLOTS = 16384
@@ -62,28 +62,28 @@ def _builder(pool: Any, timeout: float, without: str = "") -> Build:
 def _primary_finder(library: str, pool: Any, timeout: float) -> Callable[[], dict[str, Any]]:
     theirs = pool.sentinel_manager
     arguments = _arguments(library, theirs.sentinel_kwargs, timeout)
-    places = _places(theirs)
+    addresses = _addresses(theirs)
 
     def find() -> dict[str, Any]:
-        nonlocal places
+        nonlocal addresses
         # A manager for each look-up: it reorders its sentinels as it asks, and threads that share
         # one can miss the only sentinel that is up.
-        manager = type(theirs)(places, theirs.min_other_sentinels, arguments)
+        manager = type(theirs)(addresses, theirs.min_other_sentinels, arguments)
         try:
             host, port = manager.discover_master(pool.service_name)
         except Exception:
-            places = places[1:] + places[:1]
+            addresses = addresses[1:] + addresses[:1]
             raise
         finally:
             for sentinel in manager.sentinels:
                 sentinel.close()
-        places = _places(manager)
+        addresses = _addresses(manager)
         return {"host": forced_primary_host(theirs) or host, "port": port}
 
     return find
 
 
-def _places(manager: Any) -> list[RowKey]:
+def _addresses(manager: Any) -> list[Address]:
     given = [sentinel.connection_pool.connection_kwargs for sentinel in manager.sentinels]
     return [(arguments["host"], arguments["port"]) for arguments in given]
 
@@ -134,7 +134,7 @@ class Shards(Topology):
 
 class Cluster(Topology):
     def __init__(
-        self, pools: list[Any], timeout: float, remap: Callable[[str, int], RowKey] | None = None
+        self, pools: list[Any], timeout: float, remap: Callable[[str, int], Address] | None = None
     ) -> None:
         """`pools` are of some of the nodes. `remap` gives the way to an address that they name."""
         super().__init__()
@@ -145,10 +145,11 @@ class Cluster(Topology):
         for given in (pool.connection_kwargs for pool in pools):
             self._node_at(given["host"], given.get("port", 6379))
 
-    def at(self, address: str) -> Node:
-        """The node that the cluster knows by this host and port."""
-        host, _, port = address.rpartition(":")
-        return self._node_at(*self._remap(host, int(port)) if self._remap else (host, int(port)))
+    def at(self, host: str, port: int, named_by: Node) -> Node:
+        """The node at an address that another has named. An empty host means that node's own."""
+        if not host:
+            return self._node_at(named_by.name.rpartition(":")[0], port)
+        return self._node_at(*self._remap(host, port) if self._remap else (host, port))
 
     def known(self, key: str) -> Node | None:
         tag = key.partition("{")[2].partition("}")[0]
@@ -177,8 +178,7 @@ class Cluster(Topology):
     def _map(self, asked: Node) -> list[Node]:
         owners = [asked] * _SLOTS
         for first, last, (host, port, *_), *_ in asked.ask("CLUSTER", "SLOTS"):
-            # A node that does not know its own address gives none.
-            owner = self.at(f"{host.decode() if host else asked.name.rpartition(':')[0]}:{port}")
+            owner = self.at((host or b"").decode(), port, asked)
             owners[first : last + 1] = [owner] * (last + 1 - first)
         return owners
 
