@@ -24,7 +24,7 @@ _BY_USER = (Key("user"),)
 
 
 def find(runtime: Runtime, policy: Policy | str) -> Policy | str:
-    """A name may stand for a policy in settings, in the admin, or in code."""
+    """Check that a name is known. One that only code declares is replaced by its `Policy`."""
     snapshot = runtime.loader.snapshot
     if isinstance(policy, str) and policy not in snapshot.named:
         if declared := in_code.named(policy):
@@ -44,22 +44,31 @@ def prepare(
     settles: bool = False,
     any_method: bool = False,
 ) -> tuple[Caller, Binding]:
-    policy, cost = find(runtime, policy), None if cost is None else read_cost(cost)
+    """The caller and binding for one call. With `settles`, the caller can hold slots."""
+    if isinstance(policy, str):
+        policy = find(runtime, policy)
     caller: Caller
-    if scopes.is_scope(subject):
-        subject = scopes.request_for(subject)
-    if hasattr(subject, "META"):
-        caller = RequestCaller(runtime.addressing, cast(HttpRequest, subject))
-    else:
+    if isinstance(subject, str) or (request := _as_request(subject)) is None:
         caller = ValueCaller(runtime.addressing, subject)
-    caller.settles, caller.cost, caller.tier = settles, cost, tier
+    else:
+        caller = RequestCaller(runtime.addressing, request)
+    caller.settles, caller.tier = settles, tier
+    if cost is not None:
+        caller.cost = read_cost(cost)
     if any_method:
         caller.method = None
-    if (found := runtime.loader.snapshot.policy(policy)) and (found.hooks or found.concurrency):
-        _check_usable(found, caller, cost)
-    if found and (settles or found.plan):
-        _check_is_no_id(found, subject)
+    if found := runtime.loader.snapshot.policy(policy):
+        if found.hooks or found.concurrency:
+            _check_usable(found, caller)
+        if settles or found.plan:
+            _check_is_no_id(found, subject)
     return caller, Binding(policy)
+
+
+def _as_request(subject: object) -> HttpRequest | None:
+    if scopes.is_scope(subject):
+        return scopes.request_for(subject)
+    return cast(HttpRequest, subject) if hasattr(subject, "META") else None
 
 
 def prepare_account(
@@ -70,7 +79,7 @@ def prepare_account(
     *,
     grants: bool = False,
 ) -> tuple[Caller, Binding]:
-    """For a call that reads or adds to a quota. With `grants`, it may query the database."""
+    """`prepare` a call that reads or adds to a quota. With `grants`, it may query the database."""
     caller, binding = prepare(runtime, policy, subject, 0, tier, any_method=True)
     if found := runtime.loader.snapshot.policy(binding.policy):
         _check_is_no_id(found, subject, look_up=grants)
@@ -78,7 +87,7 @@ def prepare_account(
 
 
 def _check_is_no_id(policy: Policy, subject: object, *, look_up: bool = False) -> None:
-    """A user's ID or name would be taken for an opaque value, which none of their requests has."""
+    """Refuse a user's ID or name, which would be counted apart from that user's requests."""
     if policy.keys == _BY_USER and (
         isinstance(subject, int | UUID)
         or (look_up and isinstance(subject, str) and _names_a_user(subject.strip()))
@@ -99,15 +108,16 @@ def _names_a_user(text: str) -> bool:
     return "\0" not in text and model._default_manager.filter(named).exists()
 
 
-def _check_usable(policy: Policy, caller: Caller, cost: int | None) -> None:
+def _check_usable(policy: Policy, caller: Caller) -> None:
+    """Raise TypeError for a call that cannot give the policy what it needs."""
     rated = policy.rate or policy.tiers or policy.plan
-    if policy.concurrency and not (rated or caller.settles or cost == 0):
+    if policy.concurrency and not (rated or caller.settles or caller.cost == 0):
         raise TypeError(
             f"The policy {policy.name!r} has only concurrency, which applies to views "
             "and to limiter.reserve()."
         )
     reads_request = isinstance(policy.rate, Hook) or (
-        cost is None and isinstance(policy.cost, Hook)
+        caller.cost is None and isinstance(policy.cost, Hook)
     )
     if reads_request and caller.request is None:
         raise TypeError(f"The policy {policy.name!r} reads the request. Pass that as the subject.")
