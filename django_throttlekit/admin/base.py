@@ -1,9 +1,10 @@
-"""The frame of all our pages: where they are served, the health banner and the stylesheet."""
+"""What all our pages share: their base classes, the health banner, and links between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from django import forms
 from django.apps import apps
@@ -14,10 +15,14 @@ from django.core.exceptions import PermissionDenied
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path
+from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 from django.views.decorators.debug import sensitive_post_parameters
 
+from django_throttlekit.audit.denial_buffer import OTHERS
 from django_throttlekit.support import clients, health, targets
+from django_throttlekit.support.names import names
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -28,6 +33,35 @@ else:
         from unfold.admin import ModelAdmin
 
 View = Callable[..., HttpResponseBase]
+
+
+def page_url(request: Any, model: str, **query: object) -> str:
+    """The address of a model's list or page, or "" if this user or this admin site lacks it."""
+    if not any(
+        request.user.has_perm(f"django_throttlekit.{a}_{model}") for a in ("view", "change")
+    ):
+        return ""
+    name = f"admin:django_throttlekit_{model}_changelist"
+    try:
+        url = reverse(name, current_app=request.resolver_match.namespace)
+    except NoReverseMatch:
+        return ""
+    return f"{url}?{urlencode(query)}" if query else url
+
+
+def subject_links(
+    request: HttpRequest, subjects: Iterable[str], typed: Mapping[str, str] | None = None
+) -> dict[str, SafeString]:
+    """Each subject by its name, as a link to its client's page if this user may open that."""
+    page = page_url(request, "client")
+
+    def link(subject: str, name: str) -> SafeString:
+        if not page or subject == OTHERS:
+            return format_html('<span title="{}">{}</span>', subject, name)
+        query = urlencode({"subject": subject})
+        return format_html('<a href="{}?{}" title="{}">{}</a>', page, query, subject, name)
+
+    return {subject: link(subject, name) for subject, name in names(subjects, typed).items()}
 
 
 def _in_tenant() -> bool:

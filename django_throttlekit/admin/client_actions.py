@@ -108,14 +108,12 @@ class AddOverride(Action):
 
     def run(self) -> Done:
         data = self.cleaned_data
-        override, created = editing.put(
-            self.client.target,
-            data["action"],
-            policy=data["policy"],
-            rate=data["rate"],
+        new = Override(
+            **self.client.target._asdict(),
+            **{name: data[name] for name in ("action", "policy", "rate", "note")},
             expires_at=data["lasts"] and moment(clock.now() + data["lasts"]),
-            note=data["note"],
         )
+        override, created = editing.put(new)
         self.frees = override.action != Override.Action.BLOCK
         words = gettext("Saved the override: %s.") % describe(override.rule())
         return Done(
@@ -157,7 +155,7 @@ class Erase(Action):
     sure = forms.BooleanField(label=_("I know that this cannot be undone"))
 
     def run(self) -> Done:
-        return Done(clients.erase(self.client).words())
+        return Done(clients.erase(self.client))
 
 
 ACTIONS: dict[str, type[Action]] = {

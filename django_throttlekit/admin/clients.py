@@ -9,16 +9,14 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 
 from django_throttlekit import models
-from django_throttlekit.admin.base import SinglePage
+from django_throttlekit.admin.base import SinglePage, page_url, subject_links
 from django_throttlekit.admin.client_actions import ACTIONS, Action, add_to_history, history_of
-from django_throttlekit.admin.links import page_url, subject_links
 from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import states
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.support import client_status, clients
-from django_throttlekit.support.client_status import ClientStatus
+from django_throttlekit.support.client_status import ClientStatus, wait_until
 from django_throttlekit.support.clients import ClientProfile
-from django_throttlekit.support.denial_reasons import wait_until
 from django_throttlekit.support.names import names
 from django_throttlekit.support.targets import Target, network_in
 
@@ -78,8 +76,7 @@ class ClientAdmin(SinglePage):
             self.log_addition(request, done.added, done.words)
         if done.deleted:
             self.log_deletions(request, [done.deleted])  # type: ignore[arg-type]
-        after = client_status.of(form.client) if form.frees else None
-        still = after.sentences() if after and (after.reasons or after.lockouts) else []
+        still = client_status.of(form.client).still_refused() if form.frees else []
         level = messages.SUCCESS if done.changed and not still else messages.WARNING
         messages.add_message(request, level, " ".join([done.words, *still]))
         for warning in done.warnings:

@@ -11,8 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.formats import date_format
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import SinglePage
-from django_throttlekit.admin.links import page_url, subject_links
+from django_throttlekit.admin.base import SinglePage, page_url, subject_links
 from django_throttlekit.audit import summaries, totals_report
 from django_throttlekit.audit.export import local
 from django_throttlekit.audit.summaries import REFUSED, Count, bound

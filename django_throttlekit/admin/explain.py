@@ -7,8 +7,7 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import SinglePage
-from django_throttlekit.admin.links import subject_links
+from django_throttlekit.admin.base import SinglePage, subject_links
 from django_throttlekit.models import Explanation
 from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS

@@ -11,9 +11,8 @@ from django.utils import timezone
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import SearchPage
+from django_throttlekit.admin.base import SearchPage, subject_links
 from django_throttlekit.admin.editing import EditPage
-from django_throttlekit.admin.links import subject_links
 from django_throttlekit.admin.override_form import DOUBLE_CLICK, OverrideForm
 from django_throttlekit.models import Override
 from django_throttlekit.overrides import editing, effects

@@ -1,7 +1,6 @@
 """Queries for the denials of a client, or of whatever an operator has typed."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import reduce
 from ipaddress import ip_address
 from operator import or_
@@ -42,11 +41,7 @@ def about_any(found: Iterable[Target]) -> Q:
 def search(text: str) -> Q:
     """The denials that match the text as an address, user, key's value, subject or policy."""
     text = text.strip().replace("\0", "")
-    found = Q(policy=text) | Q(user=text) | Q(subject=text)
-    for read in targets.of_address, targets.of_key, targets.of_digests, targets.of_subject:
-        with suppress(ValueError):
-            found |= about(read(text))
-    return found | about_any(t for user in targets.users(text) for t in targets.of_account(user))
+    return Q(policy=text) | Q(user=text) | Q(subject=text) | about_any(targets.meanings(text))
 
 
 def _from(network: Network) -> Q:

@@ -1,4 +1,4 @@
-"""What the subcommands share: printing, the flags that name a client, and a check of the store."""
+"""What the subcommands share: printing, and the flags that name a client."""
 
 import json
 from argparse import ArgumentParser
@@ -9,8 +9,6 @@ from django.core.management.base import OutputWrapper
 from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.translation import gettext as _
 
-from django_throttlekit.runtime import current_runtime
-from django_throttlekit.stores.embedded import EmbeddedStore
 from django_throttlekit.support import targets
 
 Options = dict[str, Any]
@@ -19,6 +17,7 @@ Options = dict[str, Any]
 class Subcommand:
     summary: Any  # one translatable sentence, for --help
     prints_json = False  # whether it takes --json
+    uses_counters = False  # whether it must run with the same store as the workers
 
     def __init__(self, stdout: OutputWrapper, stderr: OutputWrapper) -> None:
         self.stdout, self.stderr, self.json = stdout, stderr, False
@@ -55,11 +54,8 @@ def add_client(parser: ArgumentParser, *, required: bool = True, several: bool =
 
 
 def target(options: Options) -> targets.Target:
-    return next(
-        reader(options[kind])
-        for kind, reader in targets.READERS.items()
-        if options[kind] is not None
-    )
+    """The subject that the one flag names."""
+    return clients(options)[0][0]
 
 
 def clients(options: Options) -> list[list[targets.Target]]:
@@ -76,10 +72,3 @@ def read(flag: str, reader: Callable[..., int], text: str, *bounds: int) -> int:
         return reader(text, *bounds)
     except ValueError as error:
         raise ValueError(f"{flag} {text!r}: {error}") from None
-
-
-def require_the_workers_store() -> None:
-    """Refuse to run as another system user, whose embedded store no worker uses."""
-    store = current_runtime().stores.primary.store
-    if isinstance(store, EmbeddedStore) and (fault := store.foreign_file()):
-        raise ValueError(fault)

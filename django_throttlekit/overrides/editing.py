@@ -1,7 +1,6 @@
 """Finding, checking and saving overrides."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -47,10 +46,7 @@ def covering(found: Iterable[Target]) -> QuerySet[Override]:
 
 def search(text: str) -> Q:
     """The overrides that touch whoever the text names."""
-    found = [target for user in targets.users(text) for target in targets.of_account(user)]
-    for read in targets.of_address, targets.of_key, targets.of_digests, targets.of_subject:
-        with suppress(ValueError):
-            found.append(read(text))
+    found = targets.meanings(text)
     query, as_part = Q(pk__in=covering(found).values("pk")), Q(pk__in=[])
     for name in {name for target in found for name in target if name}:
         as_part |= Q(subject__startswith=f"{name}+") | Q(subject__endswith=f"+{name}")
@@ -131,25 +127,8 @@ def _check_rate(override: Override) -> None:
         raise ValueError(_('A rate goes with the action "Give another rate".'))
 
 
-def put(
-    target: Target,
-    action: str,
-    *,
-    policy: str = "",
-    rate: str = "",
-    expires_at: datetime | None = None,
-    note: str = "",
-) -> Saved:
-    """Check an override and add it. Raises ValidationError, by field."""
-    override = Override(
-        action=action,
-        subject=target.subject,
-        alias=target.alias,
-        policy=policy,
-        rate=rate.strip(),
-        expires_at=expires_at,
-        note=note,
-    )
+def put(override: Override) -> Saved:
+    """Check a new override and add it. Raises ValidationError, by field."""
     validate(override)
     return add(override)
 

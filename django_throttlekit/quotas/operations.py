@@ -98,7 +98,7 @@ def subjects_of(user: object, policy: str = "") -> set[str]:
     return {
         who.subject
         for found in inventory.in_force(runtime.loader.snapshot)
-        if policy in ("", found.name) and _has_callable_key(found)
+        if policy in ("", found.name) and any(key.hook for key in found.keys)
         if periods(policy=found.name).exists() and (who := _counted_as(runtime, found, user))
     }
 
@@ -120,7 +120,7 @@ def grant(
     runtime, quotas = ready_runtime(), []
     for found in _policies(runtime, policy):
         who = Identity(subject, [] if value is None else [value])
-        if not exact and _has_callable_key(found):
+        if not exact and any(key.hook for key in found.keys):
             who = _as_member(runtime, found, subject) or who
         elif value is not None and len(found.keys) == 1:  # as this key spells the value
             who = who._replace(
@@ -202,10 +202,6 @@ def _check_is_counted(policy: Policy, subject: str, value: object) -> None:
         return
     if not periods(subject, policy.name).exists():  # code may give any policy any subject
         raise ValueError(reason % policy.name)
-
-
-def _has_callable_key(policy: Policy) -> bool:
-    return any(key.hook for key in policy.keys)
 
 
 def _counted_as(runtime: Runtime, policy: Policy, user: object) -> Identity | None:

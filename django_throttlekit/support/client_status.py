@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import inf
+from typing import NamedTuple
 
 from django.utils.translation import gettext as _
 
@@ -13,8 +14,8 @@ from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.logins import operations as logins
 from django_throttlekit.logins.policies import ACCOUNT, CLIENT
-from django_throttlekit.models import Denial, QuotaUsage
-from django_throttlekit.overrides.index import BLOCK
+from django_throttlekit.models import Denial, Override, QuotaUsage
+from django_throttlekit.overrides.index import BLOCK, Rule
 from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
@@ -23,12 +24,45 @@ from django_throttlekit.runtime import Runtime, current_runtime
 from django_throttlekit.support import client_usage
 from django_throttlekit.support.client_usage import LimitUsage, Lookup
 from django_throttlekit.support.clients import ClientProfile
-from django_throttlekit.support.denial_reasons import DenialReason
 from django_throttlekit.support.names import names
 from django_throttlekit.support.targets import network_in
-from django_throttlekit.web import urls
+from django_throttlekit.web import urls, waits
 
 _DENIALS, _ADDRESSES, _LOCKOUTS = 100, 5, 10  # the most recent of each that are looked at
+_SLACK = 50  # milliseconds
+
+
+def wait_until(ends: int) -> str:
+    # The clock moves on before the date is worked out. With no slack, midnight would read 12:01.
+    return waits.in_words((ends - clock.now() - _SLACK) / 1000)
+
+
+class DenialReason(NamedTuple):
+    """A block, or a policy that a subject is over."""
+
+    subject: str
+    policy: str  # blank for a block on all policies
+    ends: int | None  # None if no wait would help
+    block: Rule | None = None
+
+    def words(self) -> str:
+        """The reason as a phrase, such as "by the policy “api”, for 5 minutes"."""
+        if not self.block:
+            cause = _("by the policy “%s”") % self.policy
+        else:
+            who = names([self.block.subject])[self.block.subject]
+            cause = _("by a block on %s") % who
+            if self.policy:
+                cause = _("by a block on %(who)s under the policy “%(policy)s”")
+                cause %= {"who": who, "policy": self.policy}
+        if self.ends is None:
+            return _("%s, with no end") % cause
+        return _("%(cause)s, for %(wait)s") % {"cause": cause, "wait": wait_until(self.ends)}
+
+    def note(self) -> str:
+        """A sentence with what was noted on the block, if anything was."""
+        rows = Override.objects.filter(pk=self.block.pk) if self.block else ()
+        return "".join(_("Its note says: %s") % row.note for row in rows if row.note)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +114,10 @@ class ClientStatus:
             )
             return [sentence % {"name": name, "count": self.failed_logins}]
         return said or [_("%s is not refused now.") % name]
+
+    def still_refused(self) -> list[str]:
+        """The sentences if anything refuses the client, for an action that meant to free them."""
+        return self.sentences() if self.reasons or self.lockouts else []
 
     def _place(self, reason: DenialReason) -> str:
         """Where a reason applies, such as "at 192.0.2.1". Blank if it is on all their requests."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.apps import apps
 from django.db import transaction
@@ -56,19 +56,6 @@ class ClientProfile:
         return Denial.objects.filter(denial_search.about_any(self.targets)).order_by(
             "-minute", "-id"
         )
-
-
-class Erased(NamedTuple):
-    denials: int
-    overrides: int
-    periods: int
-
-    def words(self) -> str:
-        sentence = _(
-            "Erased. Rows of denials: %(denials)d. Overrides: %(overrides)d. "
-            "Periods of quotas: %(periods)d."
-        )
-        return sentence % self._asdict()
 
 
 def load(target: Target) -> ClientProfile:
@@ -133,8 +120,8 @@ def is_known(key: Target) -> bool:
     )
 
 
-def erase(client: ClientProfile) -> Erased:
-    """Delete a client's denials, overrides and ledger rows. Overrides on wider networks stay."""
+def erase(client: ClientProfile) -> str:
+    """Delete a client's denials, own overrides and ledger rows, and say how many of each."""
     rows, mentioning = client.denials().order_by(), Q(alias__in=client.subjects)
     for subject in client.subjects:
         mentioning |= Q(subject__contains=subject)
@@ -146,8 +133,13 @@ def erase(client: ClientProfile) -> Erased:
     with transaction.atomic(rows.db):
         if first := rows.aggregate(first=Min("minute"))["first"]:
             summaries.forget(first)
-        return Erased(
-            denials=rows.delete()[0],
-            overrides=Override.objects.filter(pk__in=theirs).delete()[0],
-            periods=sum(map(quotas.erase, client.subjects)),
-        )
+        deleted = {
+            "denials": rows.delete()[0],
+            "overrides": Override.objects.filter(pk__in=theirs).delete()[0],
+            "periods": sum(map(quotas.erase, client.subjects)),
+        }
+    sentence = _(
+        "Erased. Rows of denials: %(denials)d. Overrides: %(overrides)d. "
+        "Periods of quotas: %(periods)d."
+    )
+    return sentence % deleted

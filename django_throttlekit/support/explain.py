@@ -22,7 +22,7 @@ from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.editing.listing import limit_words
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.runtime import Runtime, current_runtime
-from django_throttlekit.support.denial_reasons import DenialReason
+from django_throttlekit.support.client_status import DenialReason
 from django_throttlekit.support.synthetic_request import SCHEMES, SyntheticCaller, anonymous
 from django_throttlekit.web import urls, waits
 from django_throttlekit.web.frameworks import handover_to

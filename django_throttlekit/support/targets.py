@@ -105,6 +105,15 @@ def of_subject(text: str) -> Target:
     return Target((instance and subjects.of_instance(instance)) or subject)
 
 
+def meanings(text: str) -> list[Target]:
+    """Everything that a search could mean: users, an address, a key's value or a subject."""
+    found = [target for user in users(text) for target in of_account(user)]
+    for read in of_address, of_key, of_digests, of_subject:
+        with suppress(ValueError):
+            found.append(read(text))
+    return found
+
+
 READERS = {"ip": of_address, "user": of_user, "key": of_key, "subject": of_subject}
 
 

@@ -13,6 +13,8 @@ from django.utils.translation import gettext as _
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.management import subcommands
 from django_throttlekit.management.base import Subcommand
+from django_throttlekit.runtime import current_runtime
+from django_throttlekit.stores.embedded import EmbeddedStore
 
 
 class _Parser(CommandParser):
@@ -55,6 +57,8 @@ class Command(BaseCommand):
         command = self._subcommand(options["command"])
         command.json = options.get("json", False)
         try:
+            if command.uses_counters:
+                _require_the_workers_store()
             command.handle(options)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from error
@@ -65,3 +69,10 @@ class Command(BaseCommand):
         except Error as error:
             reason = _("The database cannot be used (%s). Is it up, and has migrate run?")
             raise CommandError(reason % str(error).splitlines()[0]) from error
+
+
+def _require_the_workers_store() -> None:
+    """Refuse to run as another system user, whose embedded store no worker uses."""
+    store = current_runtime().stores.primary.store
+    if isinstance(store, EmbeddedStore) and (fault := store.foreign_file()):
+        raise ValueError(fault)

@@ -31,13 +31,14 @@ class Command(Subcommand):
         end = None
         if options["duration"] is not None:
             end = moment(clock.now() + read("--for", parse_duration, options["duration"]))
-        override, created = editing.put(
-            target(options),
-            action,
+        new = Override(
+            **target(options)._asdict(),
+            action=action,
             policy=options["policy"],
-            rate=options.get("rate") or "",
+            rate=(options.get("rate") or "").strip(),
             expires_at=end,
             note=options["note"],
         )
+        override, created = editing.put(new)
         done = _("Saved: %s.") if created else _("It was there already: %s.")
         self.say(done % describe(override.rule()), *state(override).notes)

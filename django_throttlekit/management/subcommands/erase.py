@@ -5,13 +5,14 @@ from argparse import ArgumentParser
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import Options, Subcommand, require_the_workers_store
+from django_throttlekit.management.base import Options, Subcommand
 from django_throttlekit.support import clients, targets
 from django_throttlekit.support.targets import Target
 
 
 class Command(Subcommand):
     summary = gettext_lazy("Delete a person's denials, overrides and ledger rows.")
+    uses_counters = True
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         who = parser.add_mutually_exclusive_group(required=True)
@@ -19,9 +20,8 @@ class Command(Subcommand):
         who.add_argument("--subject", help=_("a subject, such as user:42 of a deleted user"))
 
     def handle(self, options: Options) -> None:
-        require_the_workers_store()
         if options["user"] is not None:
             target = targets.of_user(options["user"])
         else:
             target = Target(options["subject"].strip())
-        self.say(clients.erase(clients.load(target)).words())
+        self.say(clients.erase(clients.load(target)))

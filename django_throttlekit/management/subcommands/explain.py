@@ -6,7 +6,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import Options, Subcommand, require_the_workers_store
+from django_throttlekit.management.base import Options, Subcommand
 from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS, choice
 from django_throttlekit.support import targets
@@ -15,6 +15,7 @@ from django_throttlekit.support.explain import explain
 
 class Command(Subcommand):
     summary = gettext_lazy("Show what applies to a request, spending nothing.")
+    uses_counters = True
     prints_json = True
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -25,7 +26,6 @@ class Command(Subcommand):
         parser.add_argument("--key", default="", help=_("a key's value, such as an API key"))
 
     def handle(self, options: Options) -> None:
-        require_the_workers_store()
         *given, path = options["request"]
         method = choice(" ".join(given) or options["method"], [name.lower() for name in METHODS])
         user = options["user"] and targets.one_user(options["user"])

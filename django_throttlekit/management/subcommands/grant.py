@@ -7,14 +7,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.audit import export
-from django_throttlekit.management.base import (
-    Options,
-    Subcommand,
-    add_client,
-    read,
-    require_the_workers_store,
-    target,
-)
+from django_throttlekit.management.base import Options, Subcommand, add_client, read, target
 from django_throttlekit.overrides import editing
 from django_throttlekit.policies.options import whole
 from django_throttlekit.quotas import operations as quotas
@@ -22,6 +15,7 @@ from django_throttlekit.quotas import operations as quotas
 
 class Command(Subcommand):
     summary = gettext_lazy("Add to a client's quota, until its period ends.")
+    uses_counters = True
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("amount", help=_("how much to add"))
@@ -29,7 +23,6 @@ class Command(Subcommand):
         parser.add_argument("--reference", help=_("such as an invoice's number; it counts once"))
 
     def handle(self, options: Options) -> None:
-        require_the_workers_store()
         digits = re.sub(r"(?<=[0-9])[, _](?=[0-9]{3}(?![0-9]))", "", options["amount"])
         amount = read("amount", whole, digits, 1)
         if not (policy := editing.policy_name(options["policy"])):

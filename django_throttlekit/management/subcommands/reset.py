@@ -6,13 +6,7 @@ from django.core.management.base import CommandError
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import (
-    Options,
-    Subcommand,
-    add_client,
-    clients,
-    require_the_workers_store,
-)
+from django_throttlekit.management.base import Options, Subcommand, add_client, clients
 from django_throttlekit.overrides import editing
 from django_throttlekit.support import client_status, resets
 from django_throttlekit.support.clients import load, spelled
@@ -20,6 +14,7 @@ from django_throttlekit.support.clients import load, spelled
 
 class Command(Subcommand):
     summary = gettext_lazy("Forget what a client has spent.")
+    uses_counters = True
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add_client(parser, several=True)
@@ -27,7 +22,6 @@ class Command(Subcommand):
     def handle(self, options: Options) -> None:
         if not (named := clients(options)):
             raise CommandError(_("Name a client, with --ip, --user, --key or --subject."))
-        require_the_workers_store()
         policy = editing.policy_name(options["policy"]) or None
         also = [
             subject for client in named for subject in client_status.counted_as(load(client[0]))
@@ -42,12 +36,8 @@ class Command(Subcommand):
         shown = dict.fromkeys(spelled(named, done).values())
         self.say(*[_("Reset %s.") % subject for subject in shown] or [nothing])
         for client in named:
-            if (after := client_status.of(load(client[0]))).reasons or after.lockouts:
-                self.say(*after.sentences())
-                shared = (
-                    r.subject
-                    for r in after.reasons
-                    if not (r.block or after.client.owns(r.subject))
-                )
-                hint = _("Others share that count. To reset it too, give --subject %s.")
-                self.say(*(hint % subject for subject in dict.fromkeys(shared)))
+            after = client_status.of(load(client[0]))
+            self.say(*after.still_refused())
+            over = dict.fromkeys(reason.subject for reason in after.reasons if not reason.block)
+            hint = _("Others share that count. To reset it too, give --subject %s.")
+            self.say(*(hint % subject for subject in over if not after.client.owns(subject)))
