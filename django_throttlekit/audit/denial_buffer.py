@@ -70,14 +70,17 @@ class Audit:
         ip: str = "",
     ) -> None:
         """Count a denial. Only one that opens a row is described."""
-        slot = Slot(now - now % 60_000, policy, outcome, subject, ip)
+        fields = now - now % 60_000, policy, outcome, subject, ip  # equal to a Slot, and quicker
         with self._lock:
-            if tally := self.buffer.get(slot):
+            if tally := self.buffer.get(fields):  # type: ignore[call-overload]
                 tally.count += 1
-                tally.first, tally.last = min(tally.first, now), max(tally.last, now)
+                if now > tally.last:
+                    tally.last = now
+                elif now < tally.first:
+                    tally.first = now
             else:
                 details = describe() if len(self.buffer) < MAX_ROWS else {}
-                self._merge(slot, Tally(1, now, now, details))
+                self._merge(Slot(*fields), Tally(1, now, now, details))
 
     def _merge(self, slot: Slot, tally: Tally) -> None:
         if slot not in self.buffer and len(self.buffer) >= MAX_ROWS:

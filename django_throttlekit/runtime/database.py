@@ -19,7 +19,7 @@ UNUSABLE = (Error, LookupError, ImproperlyConfigured)
 
 # A connection that waits on a locked table is one that the site cannot have. PostgreSQL also ends
 # the transaction of a worker that is frozen in the middle of it, so that its locks are freed.
-# It looks for deadlocks after a second, so we give way first, and the project's transaction lives.
+# PostgreSQL looks for deadlocks after a second, so we give way before the project has to.
 _TIMEOUTS = {
     "postgresql": "SELECT set_config('lock_timeout', '700ms', true), "
     "set_config('idle_in_transaction_session_timeout', '30s', true)",

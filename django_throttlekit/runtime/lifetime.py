@@ -25,7 +25,8 @@ _pid = os.getpid()
 def current_runtime() -> Runtime:
     """The runtime. This is the one place that chooses between production's parts and a test's."""
     global _current, _built_under_test
-    _notice_fork()
+    if os.getpid() != _pid:
+        _notice_fork()
     found, testing = _current, under_test()
     if found is None or testing is not _built_under_test:
         with _lock:

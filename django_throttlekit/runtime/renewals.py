@@ -17,7 +17,7 @@ class Renewable(Protocol):
 
 class SlotRenewer:
     def __init__(self) -> None:
-        # Weak, so that a slot that nothing is left to give back lapses too.
+        # Weak references, so that the slot of a holder that was dropped lapses too.
         self._held: weakref.WeakSet[Renewable] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._thread = Runner("renewer", LEASE / 6000, self.renew)

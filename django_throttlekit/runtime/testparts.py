@@ -1,6 +1,6 @@
 """The parts that a runtime is built from under a test runner. docs/testing.md says what they do.
 
-They start no thread, make no file, and use the test's own database connection.
+These parts start no thread, make no file, and use the test's own database connection.
 """
 
 from collections.abc import Callable, Sequence
@@ -68,7 +68,7 @@ class Scope:
 
     namespace: str = ""  # a prefix that keeps its counters apart
     limits_off: bool = False
-    # These outlive a change of settings, as the counters on a server would.
+    # The fields below outlive a change of settings, as the counters on a server would.
     memory: MemoryStore = field(default_factory=MemoryStore)
     ledger: Lazy["Traces"] = field(default_factory=lambda: Lazy(_new_traces))
     used: list[RecordingFailover] = field(default_factory=list)

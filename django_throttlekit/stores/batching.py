@@ -67,9 +67,9 @@ class Batch:
             self.deadline.renew()  # our own work is not the server's delay
             found = [values.get(key) for key in call.keys]
             readings, writes = step(call.op, call.charges, found, decided.now)
-            for place, (i, expires, value) in enumerate(writes):
+            for position, (i, expires, value) in enumerate(writes):
                 if value and len(value) > self._max_bytes:
-                    writes[place] = i, expires, shrunk(call.charges[i], value, self._max_bytes)
+                    writes[position] = i, expires, shrunk(call.charges[i], value, self._max_bytes)
             oversized = [i for i, _, value in writes if len(value or b"") > self._max_bytes]
             if not all(call.charges[i].soft for i in oversized):
                 log_seldom("oversized", "A counter has filled its item, so requests are denied.")
@@ -107,7 +107,7 @@ class BatchingStore(Store):
                 self._queue(call)
             else:
                 batch = self._begin([call])
-        if batch:  # nobody else depends on it, so it needs no thread of its own
+        if batch:  # no other call depends on this batch, so the caller sends it
             self._send(batch)
         return call.future.result()
 

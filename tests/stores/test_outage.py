@@ -341,7 +341,7 @@ def test_a_quota_reserved_before_an_outage_is_refunded_on_both_sides(store, work
     assert worker.used(QUOTA, ends=ends) == 4
 
 
-def test_a_refund_that_is_owed_does_not_take_a_quota_below_the_ledger(store, worker, clock):
+def test_a_refund_that_is_pending_does_not_take_a_quota_below_the_ledger(store, worker, clock):
     ends = period_ends(MONTH, "UTC", clock.ms)
     reserved = worker.hit(QUOTA, cost=9, ends=ends)
     with store.down():
@@ -367,7 +367,7 @@ def test_a_flood_of_subjects_or_of_hits_takes_bounded_memory(store, worker, cloc
     assert (worker.used(rate(1000)), worker.used(SLOT)) == (300, 0)
 
 
-def test_a_debt_that_the_store_always_refuses_is_given_up(store, worker, monkeypatch):
+def test_a_pending_write_that_the_store_always_refuses_is_given_up(store, worker, monkeypatch):
     with store.down():
         worker.hit(rate(5))
     healthy = store.run

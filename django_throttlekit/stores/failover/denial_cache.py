@@ -41,6 +41,6 @@ class DenialCache:
             self.entries[tuple(charges)] = asked + lasts / 1000, time.monotonic(), answer
 
     def forget(self, charges: Sequence[Charge]) -> None:
-        """These counters have changed, so a denial of their subjects may be over."""
+        """Drop the denials, if a change of these counters may have ended one."""
         if self._subjects and any(charge.subject in self._subjects for charge in charges):
             self.entries, self._subjects = {}, set()

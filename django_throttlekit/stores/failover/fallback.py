@@ -1,10 +1,10 @@
-"""Judging on this host while the store is down.
+"""The fallback judges calls on this host while the store is down.
 
 The fallback holds only the hits of the outage, which the host's workers share. Each worker lowers
 the limits by what it last saw in the store. So what several workers saw is never added up.
 
-The hits lie under an epoch, a number that the workers agree on through the fallback. It ends when
-the store is back: its hits go to the store then, and a later outage must not count them again.
+The hits lie under an epoch, a number that the workers agree on through the fallback. An epoch
+ends when the store is back: its hits then go to the store, and no later outage counts them again.
 """
 
 import secrets

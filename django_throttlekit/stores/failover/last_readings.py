@@ -14,7 +14,7 @@ _QUOTA, _PENALTY = Algorithm.CALENDAR, Algorithm.PENALTY
 
 
 class LastReading:
-    """One reading, as the most that its counter can still hold at any later time.
+    """A counter's last reading, which tells the most that it can still hold at any later time.
 
     A sliding window empties by its `steps`: a time, and the most that it holds from then on. In
     between, its hits are taken to stay. Times are by this host's clock.

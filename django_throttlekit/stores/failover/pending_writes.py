@@ -87,7 +87,7 @@ class PendingWrites:
             self._append(PendingWrite(op, charge), MAX_WRITES)
 
     def of(self, subjects: Iterable[str]) -> list[PendingWrite]:
-        """These subjects' writes, for sending. No further hit is added to them."""
+        """Give these subjects' writes, for sending. No further hit is added to them."""
         with self._lock:
             found = [write for subject in subjects for write in self.by_subject.get(subject, ())]
             for write in found:

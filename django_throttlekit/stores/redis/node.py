@@ -23,7 +23,7 @@ Reply = Any  # whatever the command gives: bytes, a number or a list
 
 # Opening a connection takes up to this many round trips: name look-up, Sentinel, TCP, TLS, AUTH
 # and SELECT. The client gives each its own timeout, but for the look-up.
-_OPENING_TRIPS = 12
+_OPENING_ROUND_TRIPS = 12
 _MAX_TIMEOUTS = 4  # the longest wait for one reply from a server that is giving others
 _STALL = 0.1  # the share of a timeout by which its timer must be late for the host to have stalled
 # The clients cut these codes off a server's error, and raise a class of that name instead.
@@ -74,12 +74,12 @@ def command(*parts: str | bytes) -> bytes:
 
 
 def _described(error: Exception) -> str:
-    """Not by `repr`, in which redis-py leaves the message out."""
+    """Describe an error without `repr`, in which redis-py leaves the message out."""
     return str(error) if isinstance(error, StoreError) else f"{type(error).__name__}: {error}"
 
 
 def _translated(error: Exception) -> StoreError:
-    """Each client has its own family of exceptions, under the same names."""
+    """Give our error for a client's. Each client has its own classes, under the same names."""
     names = [cls.__name__ for cls in type(error).__mro__]
     if names[0] in _CODES:
         return Refused(f"{_CODES[names[0]]} {error}")
@@ -99,7 +99,7 @@ class Link:
             self._poller.register(watched, select.POLLIN)
 
     def is_idle(self) -> bool:
-        """Asked before sending: afterwards, a closed socket cannot say whether the script ran."""
+        """Whether the link is open and quiet. Ask first, or a close leaves the call in doubt."""
         if self._poller and not self._poller.poll(0):  # much quicker than the client's way
             return True
         try:
@@ -195,7 +195,7 @@ class Opener:
     """Runs what may hang beyond the client's timeouts, on a bounded number of threads."""
 
     def __init__(self, timeout: float) -> None:
-        self._executor = DeadlineExecutor(timeout * _OPENING_TRIPS)
+        self._executor = DeadlineExecutor(timeout * _OPENING_ROUND_TRIPS)
 
     def run(self, job: Callable[[], T]) -> T:
         try:
@@ -226,7 +226,7 @@ class Node:
             link.close()
 
     def connect(self) -> Link:
-        """If opening times out, the links that are in use will tell whether the server is down."""
+        """Open a link. If that times out, the links in use will tell whether the server is down."""
         started = time.monotonic()
         try:
             return self._try_opening()

@@ -1,5 +1,6 @@
 """What passes between Python and `step.lua`. Every number is whole, and none is negative."""
 
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from itertools import groupby, starmap
@@ -7,11 +8,33 @@ from operator import itemgetter
 from struct import Struct, pack
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.types import Answer, Balance, Charge, Op, Reading
-
-SCRIPT = b"".join(
-    files(__package__).joinpath(name).read_bytes() for name in ("struct.lua", "step.lua")
+from django_throttlekit.core.types import (
+    CEILING,
+    NEVER,
+    Algorithm,
+    Answer,
+    Balance,
+    Charge,
+    Op,
+    Reading,
 )
+
+# As Lua variables, these would be built anew for each call, which costs Redis about 2 µs.
+_CONSTANTS: dict[str, float] = {
+    **{member.name: member.value for member in (*Op, *Algorithm)},
+    "NEVER": float(NEVER),
+    "CEILING": float(CEILING),
+}
+
+
+def _script() -> bytes:
+    """Read the script, and put each constant's number in place of its name."""
+    parts = (files(__package__).joinpath(name) for name in ("struct.lua", "step.lua"))
+    text = "".join(part.read_text("utf-8") for part in parts)
+    return re.sub(r"\b[A-Z_]+\b", lambda name: str(_CONSTANTS.get(name[0], name[0])), text).encode()
+
+
+SCRIPT = _script()
 
 _CALL = Struct("<B?QQ")  # the op, whether the clock is manual, its time, and the least time to live
 _CHARGE = Struct("<B???HBH6Q")  # the second `H` is the length of the details that follow
@@ -22,7 +45,7 @@ _NO_BALANCE = Balance()
 
 
 def arguments(op: Op, charges: Sequence[Charge]) -> bytes:
-    """The script's one argument."""
+    """Pack the script's one argument."""
     manual = clock.manual
     packed = (
         _CALL.pack(op, True, manual.ms, clock.MANUAL_TTL) if manual else _CALL.pack(op, False, 0, 1)

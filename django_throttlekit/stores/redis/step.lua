@@ -4,6 +4,9 @@
 -- ARGV[1]  the call and its charges, as protocol.py packs them
 -- reply    the time, the readings, the quotas' balances and the outlines' marks, as protocol.py unpacks them
 --
+-- NEVER, CEILING and the names of the ops and algorithms are those of core/types.py. protocol.py
+-- writes their numbers into this text.
+--
 -- Redis builds every function and table anew on each call, and that is most of a call's cost. So
 -- the charge in hand lives in plain variables, and an algorithm is built only when it is needed.
 -- Each is one function. With a receipt it settles, and returns `expires, body`. Else it takes, and
@@ -11,11 +14,6 @@
 -- An empty body deletes the counter. A sliding one that is given no cost returns its outline.
 
 local pack, unpack = struct.pack, struct.unpack
-
-local PEEK, HIT, LOOK, REFUSE, SETTLE, RESET, FORCE, RESTORE = 0, 1, 2, 3, 4, 5, 6, 7
-local SLIDING_COUNTER, FIXED_WINDOW, ANCHORED_WINDOW = 2, 3, 4 -- the exact log is 1
-local TOKEN_BUCKET, CALENDAR, PENALTY, MARK = 5, 6, 7, 8
-local NEVER, CEILING = 2 ^ 53, 2 ^ 52
 
 local args = ARGV[1]
 local op, manual, now, least_ttl, first_charge = unpack('<BBI8I8', args)

@@ -181,7 +181,7 @@ def _ask_first(link: Link) -> None:
 
 
 async def _aexchange(node: Node, packed: bytes) -> Answer | None:
-    """None if it takes a thread: to connect, to load the script or to follow a redirection."""
+    """Call on the loop. None if connecting, loading the script or a redirection needs a thread."""
     if not (link := node.idle()):
         return None
     if not link.awaitable:

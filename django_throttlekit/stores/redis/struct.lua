@@ -1,4 +1,4 @@
--- Redis gives scripts a `struct` library, and fakeredis does not. This stands in for the part that
+-- Redis gives scripts a `struct` library, and fakeredis does not. This supplies the part that
 -- step.lua uses: unsigned little-endian integers (B, H, I4 and I8), and whole strings (c0).
 local struct = rawget(_G, 'struct') or (function()
   local function sizes(format)

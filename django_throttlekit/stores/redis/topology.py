@@ -184,7 +184,7 @@ class Cluster(Topology):
 
 
 def _valkey_pools(client: Any) -> list[Any]:
-    """Its cluster client connects as it is built, with no timeout, so that is not used."""
+    """Build pools without django-valkey's cluster client, which connects with no timeout."""
     valkey = import_module("valkey")
     given = valkey.cluster.cleanup_kwargs(**client.connection_factory.base_client_cls_kwargs)
     if given.pop("ssl", False):
@@ -195,7 +195,7 @@ def _valkey_pools(client: Any) -> list[Any]:
 
 
 def topology(cache: BaseCache, timeout: float) -> Topology:
-    """This may block, and may fail: a project's cluster client connects as it is built."""
+    """Read a cache's topology. That may block or fail, since a cluster client connects at once."""
     client = cache_client(cache)
     if hasattr(client, "get_server_name"):
         return Shards(client, timeout)
