@@ -9,9 +9,8 @@ from functools import partial, wraps
 from types import EllipsisType, MethodType
 from typing import Any, TypeVar, Unpack, cast
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.http import HttpRequest
-from django.utils.decorators import method_decorator
 
 from django_throttlekit.compat import ninja
 from django_throttlekit.compat.decorators import is_trial, serving_request
@@ -24,6 +23,7 @@ from django_throttlekit.runtime import aready_runtime, ready_runtime
 from django_throttlekit.web import lifecycle
 from django_throttlekit.web.frameworks import handover_to, install_ninja
 from django_throttlekit.web.stacks import (
+    ON_CLASSES,
     STACK,
     Binder,
     Stack,
@@ -79,11 +79,15 @@ class ratelimit(Binder):
         if not callable(view):
             raise bare_use_error(self)
         if isinstance(view, type):
-            return cast(View, method_decorator(self, "dispatch")(view))
+            if not hasattr(view, "dispatch"):
+                raise ValueError(f"@ratelimit needs a view, and {view.__name__} has no dispatch.")
+            return cast(View, self._on_class(view))
         stack, claim = stack_of(view), None
         depth = stack.depth if stack else 0
         if bound := _bound_method(view):
-            bindings, is_async, handover = self._on_bound(view, bound, depth)
+            method = cast(MethodType, bound.func)
+            place = type(method.__self__), method.__func__, depth, view is bound
+            bindings, is_async, handover = self._terms.get(place) or self._new_terms(view, *place)
         elif is_trial(view):
             return view
         else:
@@ -103,24 +107,31 @@ class ratelimit(Binder):
         setattr(wrapper, STACK, Stack(weakref.ref(wrapper), called, bindings, depth + 1, claim))
         return cast(View, wrapper)
 
-    def _on_bound(
-        self, view: Callable[..., object], bound: "partial[object]", depth: int
+    def _on_class(self, cls: Any) -> type:
+        """Limit `dispatch`, as `method_decorator` would, but without decorating for each request."""
+        inner = cls.dispatch
+        stack = stack_of(inner)
+
+        @wraps(inner)
+        def dispatch(view: object, /, *args: object, **kwargs: object) -> object:
+            place = type(view), inner, stack.depth if stack else 0, True
+            bindings, is_async, handover = self._terms.get(place) or self._new_terms(inner, *place)
+            wrap = _awrap if is_async else _wrap
+            return wrap(MethodType(inner, view), bindings, handover)(*args, **kwargs)
+
+        ON_CLASSES[dispatch] = self
+        cls.dispatch = markcoroutinefunction(dispatch) if iscoroutinefunction(inner) else dispatch
+        return cast(type, cls)
+
+    def _new_terms(
+        self, view: Callable[..., object], cls: type, method: Any, depth: int, is_innermost: bool
     ) -> _Terms:
-        """The terms for a method. They are kept, as `method_decorator` decorates per request."""
-        method = cast(MethodType, bound.func)
-        cls, function = type(method.__self__), method.__func__
-        place = cls, function, depth, view is bound
-        if (terms := self._terms.get(place)) is None:
-            bindings = self.on_method(cls, function, depth)[: None if view is bound else 1]
-            is_dispatch = function.__name__ == "dispatch"
-            is_async = iscoroutinefunction(view) or (
-                is_dispatch and getattr(cls, "view_is_async", False)
-            )
-            terms = self._terms[place] = (
-                bindings,
-                is_async,
-                handover_to(cls if is_dispatch else view),
-            )
+        """Work out the terms for a method of a class. They are kept for its later requests."""
+        bindings = self.on_method(cls, method, depth)[: None if is_innermost else 1]
+        is_async, handover = iscoroutinefunction(view), handover_to(view)
+        if method.__name__ == "dispatch":
+            is_async, handover = is_async or getattr(cls, "view_is_async", False), handover_to(cls)
+        self._terms[cls, method, depth, is_innermost] = terms = bindings, is_async, handover
         return terms
 
 

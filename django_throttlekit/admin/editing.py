@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from django_throttlekit.admin.base import ModelForm, Page
 from django_throttlekit.policies.editing.policy_text import tidy
-from django_throttlekit.runtime.edit_lock import turn
+from django_throttlekit.runtime.edit_lock import edit_lock
 
 
 def shown_by(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class EditPage(Page):
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         if request.method != "POST":
             return super().changeform_view(request, *args, **kwargs)
-        with turn():
+        with edit_lock():
             return super().changeform_view(request, *args, **kwargs)
 
     def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:

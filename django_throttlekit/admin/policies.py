@@ -17,7 +17,7 @@ from django_throttlekit.policies.editing import listing, policy_edits
 from django_throttlekit.policies.editing.policy_changes import changes, counts_afresh
 from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
-from django_throttlekit.runtime.edit_lock import turn
+from django_throttlekit.runtime.edit_lock import edit_lock
 
 _STATES = {
     "enforced": _("Enforced"),
@@ -97,7 +97,7 @@ class StoredPolicyAdmin(EditPage):
                 name = f"{self.admin_site.name}:{self.opts.app_label}_storedpolicy_change"
                 return HttpResponseRedirect(reverse(name, args=[stored.pk]))
             return super().add_view(request, form_url, extra_context)
-        with turn():
+        with edit_lock():
             opened = shown_by(request.POST).get("name")
             stored = self._stored(request, opened or request.POST.get("name", ""))
             if stored and (opened or stored.stamp == stamp(request.POST, stored.row())):

@@ -62,11 +62,6 @@ def period_ends(
     return ends
 
 
-def in_use() -> bool:
-    """Whether this process has worked out a period, and so has met a quota."""
-    return bool(_latest)
-
-
 def _wall_time(renews: date | None, tzinfo: ZoneInfo | None) -> datetime:
     if renews is None:
         return _NEW_YEAR

@@ -20,7 +20,7 @@ from django_throttlekit.policies import inventory
 from django_throttlekit.policies.addresses import Network
 from django_throttlekit.policies.editing.listing import stored_snapshot
 from django_throttlekit.runtime import current_runtime
-from django_throttlekit.runtime.edit_lock import turn
+from django_throttlekit.runtime.edit_lock import edit_lock
 from django_throttlekit.support import targets
 from django_throttlekit.support.names import instances_of
 from django_throttlekit.support.targets import Target, network_in, widening
@@ -135,7 +135,7 @@ def put(override: Override) -> Saved:
 
 def add(new: Override) -> Saved:
     """Save a valid override. If an equal one exists, it is extended and no row is added."""
-    with turn():
+    with edit_lock():
         rivals = Override.objects.live().filter(naming(Target(new.subject, new.alias)))
         rows = list(rivals.filter(policy=new.policy).order_by("-pk"))
         twins = [row for row in rows if _says(row) == _says(new)]

@@ -11,7 +11,7 @@ from django_throttlekit.runtime.config_reader import POLICIES
 
 
 @contextmanager
-def turn() -> Iterator[None]:
+def edit_lock() -> Iterator[None]:
     """Open a transaction and lock one `Revision` row, by a write, which works on SQLite too."""
     alias = Revision.objects.all().db
     names_target = connections[alias].features.supports_update_conflicts_with_target

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from inspect import isfunction
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from django_throttlekit.compat.decorators import inside_api_view, inside_method_decorator
 from django_throttlekit.compat.ninja import function_of, operations_of
@@ -17,6 +19,8 @@ if TYPE_CHECKING:  # ninja is optional
     from ninja.operation import Operation
 
 STACK = "_ratelimits"
+# For each `dispatch` that a decorator on a class has made: that decorator.
+ON_CLASSES: WeakKeyDictionary[Any, "Binder"] = WeakKeyDictionary()
 
 _naming = ForkSafeLock()
 _claimed_at: dict[object, sharing.Claim] = {}
@@ -84,8 +88,10 @@ class Binder:
 
 
 def _on_method(cls: type, method: object) -> tuple[Binding, ...]:
-    """What `method_decorator` put outermost on a method, down to any other decorator."""
-    if (inside := inside_method_decorator(method)) is None:
+    """The bindings of our outermost decorators on a method, down to any other decorator."""
+    if isfunction(method) and method in ON_CLASSES:
+        inside: Any = vars(method)["__wrapped__"], [ON_CLASSES[method]]
+    elif (inside := inside_method_decorator(method)) is None:
         return ()
     inner, decorators = inside
     bindings, stack = _on_method(cls, inner), stack_of(inner)

@@ -16,7 +16,7 @@ from django_throttlekit.policies.options import LIMITS, STORED
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Row, apply_row
 from django_throttlekit.runtime import current_runtime
-from django_throttlekit.runtime.edit_lock import turn
+from django_throttlekit.runtime.edit_lock import edit_lock
 
 
 def revise(row: Row, edits: Mapping[str, str], *, blank_removes: bool) -> Row:
@@ -133,7 +133,7 @@ def save(stored: StoredPolicy, before: Row, after: Row) -> int:
 
 def switch(name: str, enabled: bool) -> bool:
     """Switch a policy on or off, and keep its other stored values. False if it was so already."""
-    with turn():
+    with edit_lock():
         stored = StoredPolicy.objects.filter(name=name).first() or StoredPolicy(name=name)
         if stored.enabled == enabled:
             return False
