@@ -108,7 +108,7 @@ class ratelimit(Binder):
         return cast(View, wrapper)
 
     def _on_class(self, cls: Any) -> type:
-        """Limit `dispatch`, as `method_decorator` would, but without decorating for each request."""
+        """Limit `dispatch`, as `method_decorator` would, but not anew for each request."""
         inner = cls.dispatch
         stack = stack_of(inner)
 

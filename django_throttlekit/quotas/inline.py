@@ -93,9 +93,8 @@ class InlineLedger(Ledger):
         else:
             self._raise(changed)
 
-    @property
-    def must_wake(self) -> bool:
-        return False  # a test has one host
+    def wake(self) -> None:
+        """A test has one host, and so nothing to learn from others."""
 
     def _origin(self) -> None:
         return None
