@@ -52,7 +52,7 @@ def main(postgres):
 
     from django_throttlekit.audit import summaries
     from django_throttlekit.policies.subjects import opaque
-    from django_throttlekit.runtime import current_runtime
+    from django_throttlekit.runtime.lifetime import current_runtime
 
     [quota] = current_runtime().config.policies["api"].limits
     databases = {SMALL: settings.DATABASES["default"]["NAME"], LARGE: postgres.database()["NAME"]}

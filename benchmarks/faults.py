@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.harness import address, configured, project, request, table
 from benchmarks.views import bare
 from django_throttlekit import ratelimit
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from tests.support.servers import Memcached, Postgres, wait_for
 
 view = ratelimit("1000/h", group="faults")(bare)

@@ -14,7 +14,7 @@ from benchmarks.harness import configured, far, project, race, table
 from django_throttlekit import Policy, limiter
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge, Op
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.stores.embedded import EmbeddedStore
 from tests.support.servers import Memcached, Postgres
 

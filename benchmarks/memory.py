@@ -12,7 +12,7 @@ from django.conf import settings
 from benchmarks.harness import address, configured, project, table
 from django_throttlekit import Policy, limiter
 from django_throttlekit.policies.options import ALGORITHM_NAMES
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.testing import manual_clock
 from tests.support.servers import Memcached, Postgres
 

@@ -95,7 +95,7 @@ def rows_written():
 def writes(redis, seconds=3, ticks=30):
     from django_throttlekit import Policy, limiter
     from django_throttlekit.models import QuotaUsage
-    from django_throttlekit.runtime import current_runtime
+    from django_throttlekit.runtime.lifetime import current_runtime
 
     rows = []
     for subjects, requests in (10, 600), (10, 6000), (100, 6000), (500, 6000):

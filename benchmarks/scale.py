@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness import address, configured, project, race, request, table, timed
 from benchmarks.views import POLICIES, bare
 from django_throttlekit import Policy, limiter
-from django_throttlekit.runtime import current_runtime, discard_runtime
+from django_throttlekit.runtime.lifetime import current_runtime, discard_runtime
 from tests.support.servers import Redis, wait_for
 
 

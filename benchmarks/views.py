@@ -213,7 +213,7 @@ def with_overrides(redis):
     """The same view, in turns with and without overrides that are all about other clients."""
     from django_throttlekit import ratelimit
     from django_throttlekit.models import Override
-    from django_throttlekit.runtime import current_runtime
+    from django_throttlekit.runtime.lifetime import current_runtime
 
     key = f"key:{'a' * 32}"
     others = ["ip:198.51.100.1", "ip:172.16.0.0/12", "ip:2001:db8::/64", "user:7", key]
@@ -272,7 +272,7 @@ def main(redis):
 
     from django_throttlekit import ratelimit
     from django_throttlekit.middleware import RateLimitMiddleware
-    from django_throttlekit.runtime import current_runtime
+    from django_throttlekit.runtime.lifetime import current_runtime
 
     with configured(redis, POLICIES=POLICIES):
         rows, flood, added = on_redis(redis)

@@ -6,7 +6,7 @@ from django.views.decorators.debug import sensitive_variables
 from django_throttlekit.logins.attempts import tries_left
 from django_throttlekit.logins.guard import LoginGuard
 from django_throttlekit.logins.policies import is_guarded
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 
 __all__ = ["AllauthAdapterMixin", "LoginGuard", "tries_left"]
 

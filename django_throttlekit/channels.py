@@ -13,7 +13,8 @@ from django_throttlekit.engine.reservation import Reservation, needs_settling
 from django_throttlekit.policies import sharing
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.runtime import Runtime, aready_runtime
+from django_throttlekit.runtime.lifetime import aready_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import headers, responses
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.scopes import Scope, ScopeRequest, request_for
@@ -90,7 +91,7 @@ class _Socket:
         while self._closed and message["type"] == "websocket.receive":  # it was on its way
             message = await self._receive()
         if message["type"] == "websocket.receive" and (refusal := (await self._hit()).refusal):
-            code = _TRY_AGAIN_LATER if refusal.kind == "unavailable" else _POLICY_VIOLATION
+            code = _TRY_AGAIN_LATER if responses.status_of(refusal) == 503 else _POLICY_VIOLATION
             self._closed = True
             await self._close(code, refusal)
             message = {"type": "websocket.disconnect", "code": code}

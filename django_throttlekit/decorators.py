@@ -19,7 +19,7 @@ from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.options import ALL, NOT_ON_DECORATORS, UNSAFE, read_options
 from django_throttlekit.policies.policy import Policy, with_rate
 from django_throttlekit.policies.typing import Options, RateOption
-from django_throttlekit.runtime import aready_runtime, ready_runtime
+from django_throttlekit.runtime.lifetime import aready_runtime, ready_runtime
 from django_throttlekit.web import lifecycle
 from django_throttlekit.web.frameworks import handover_to, install_ninja
 from django_throttlekit.web.stacks import (
@@ -31,7 +31,7 @@ from django_throttlekit.web.stacks import (
     outermost_stack,
     stack_of,
 )
-from django_throttlekit.web.state import ATTRIBUTE
+from django_throttlekit.web.state import ATTRIBUTE, state_of
 
 View = TypeVar("View", bound=Callable[..., object])
 
@@ -103,7 +103,7 @@ class ratelimit(Binder):
             (_awrap if is_async else _wrap)(called, bindings, handover)
         )
         if not bound and "ninja" in sys.modules and inspect.isfunction(view):
-            wrapper = _for_ninja(view, wrapper)
+            wrapper = _for_ninja(view, wrapper, called, bindings)
         setattr(wrapper, STACK, Stack(weakref.ref(wrapper), called, bindings, depth + 1, claim))
         return cast(View, wrapper)
 
@@ -178,7 +178,12 @@ def _awrap(
     return wrapper
 
 
-def _for_ninja(view: Callable[..., object], wrapper: Callable[..., Any]) -> Callable[..., object]:
+def _for_ninja(
+    view: Callable[..., object],
+    wrapper: Callable[..., Any],
+    called: Callable[..., Any],
+    bindings: tuple[Binding, ...],
+) -> Callable[..., object]:
     """Make a wrapper fit for django-ninja, in case the view turns out to be an operation."""
     install_ninja()
     inner = wrapper
@@ -186,7 +191,10 @@ def _for_ninja(view: Callable[..., object], wrapper: Callable[..., Any]) -> Call
 
         @wraps(view)
         async def streaming(*args: object, **kwargs: object) -> AsyncIterator[object]:
-            async for item in inner(*args, **kwargs):
+            # This first runs when the stream is read, after the request's state has closed.
+            state = state_of(_request_in(args, kwargs))
+            limited = called if state and state.applied_early is bindings else inner
+            async for item in limited(*args, **kwargs):
                 yield item
 
         wrapper = streaming

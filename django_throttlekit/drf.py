@@ -15,7 +15,7 @@ from django_throttlekit.policies import sharing, subjects
 from django_throttlekit.policies.addresses import Addressing, ClientAddress
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy, in_code
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web import restframework
 from django_throttlekit.web.headers import retry_after
 

@@ -21,15 +21,18 @@ from django_throttlekit.engine.outcome import Outcome, RateLimited
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.engine.reservation import Reservation, needs_settling, read_cost
 from django_throttlekit.engine.waiting import Backoff, Reserving
+from django_throttlekit.overrides import blocks
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.runtime import Runtime, aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.policies.typing import Duration
+from django_throttlekit.runtime.lifetime import aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import frameworks, settlement
 from django_throttlekit.web.calls import find, prepare, prepare_account
 
 __all__ = [
-    *("hit", "peek", "reset", "reserve", "settle", "usage", "grant"),
-    *("ahit", "apeek", "areset", "areserve", "asettle", "ausage", "agrant"),
+    *("hit", "peek", "reset", "reserve", "settle", "usage", "grant", "block", "unblock"),
+    *("ahit", "apeek", "areset", "areserve", "asettle", "ausage", "agrant", "ablock", "aunblock"),
 ]
 
 
@@ -102,10 +105,12 @@ def reserve(
     while True:
         runtime = ready_runtime()
         caller, binding = prepare(runtime, policy, subject, cost, tier, settles=True)
-        caller.waiting = backoff.remains
+        caller.reserves, caller.waiting = True, backoff.remains
         outcome = decide(runtime, caller, (binding,))
+        reservation = _reservation(runtime, caller, binding, outcome)
         if not outcome.refusal:
-            return _reservation(runtime, caller, binding, outcome)
+            return reservation
+        reservation.close()  # a cost of nothing is refused after the store has given a slot
         if not backoff.remains:
             _raise(outcome)
         time.sleep(backoff.pause_after(outcome.refusal))
@@ -124,10 +129,12 @@ def areserve(
         while True:
             runtime = await aready_runtime()
             caller, binding = prepare(runtime, policy, subject, cost, tier, settles=True)
-            caller.waiting = backoff.remains
+            caller.reserves, caller.waiting = True, backoff.remains
             outcome = await adecide(runtime, caller, (binding,))
+            reservation = _reservation(runtime, caller, binding, outcome)
             if not outcome.refusal:
-                return _reservation(runtime, caller, binding, outcome)
+                return reservation
+            await reservation.aclose()
             if not backoff.remains:
                 _raise(outcome)
             await asyncio.sleep(backoff.pause_after(outcome.refusal))
@@ -191,6 +198,41 @@ def reset(policy: Policy | str, subject: object = None) -> bool:
 
 async def areset(policy: Policy | str, subject: object = None) -> bool:
     return await sync_to_async(reset)(policy, subject)
+
+
+def block(
+    subject: object, duration: Duration | float, policy: Policy | str | None = None, note: str = ""
+) -> None:
+    """Refuse a subject under one policy or all, for seconds, a text such as "1h", or "forever".
+
+    This saves an override in the caller's transaction. A subject of None pauses a global policy.
+    """
+    runtime = ready_runtime()
+    blocks.add(runtime, blocks.target(runtime, subject, _in_force(runtime, policy)), duration, note)
+
+
+async def ablock(
+    subject: object, duration: Duration | float, policy: Policy | str | None = None, note: str = ""
+) -> None:
+    await sync_to_async(block)(subject, duration, policy, note)
+
+
+def unblock(subject: object, policy: Policy | str | None = None) -> bool:
+    """Lift a subject's blocks and bans, or those that name one policy. False if there were none."""
+    runtime = ready_runtime()
+    return blocks.lift(runtime, blocks.target(runtime, subject, _in_force(runtime, policy)))
+
+
+async def aunblock(subject: object, policy: Policy | str | None = None) -> bool:
+    return await sync_to_async(unblock)(subject, policy)
+
+
+def _in_force(runtime: Runtime, policy: Policy | str | None) -> Policy | str | None:
+    """The policy as it now stands, or just its name if it is switched off."""
+    if policy is None:
+        return None
+    found = find(runtime, policy)
+    return runtime.loader.snapshot.policy(found) or Binding(found).name
 
 
 def _decision(outcome: Outcome, binding: Binding) -> Decision:

@@ -14,7 +14,8 @@ from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.core.decision import UNLIMITED
 from django_throttlekit.engine.outcome import RateLimited
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime, aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.runtime.lifetime import aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import current_request, lifecycle, urls
 from django_throttlekit.web.frameworks import expect_rate_limited, handover_to
 from django_throttlekit.web.state import RequestState, enter, publish, state_of

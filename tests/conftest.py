@@ -12,7 +12,8 @@ from django.urls import path
 from django_throttlekit import drf, errors
 from django_throttlekit.policies import sharing
 from django_throttlekit.policies.policy import Policy, in_code
-from django_throttlekit.runtime import discard_runtime, lifetime
+from django_throttlekit.runtime import lifetime
+from django_throttlekit.runtime.lifetime import discard_runtime
 from django_throttlekit.signals import threshold_reached
 from django_throttlekit.stores import selection
 from django_throttlekit.stores.memory import MemoryStore

@@ -118,7 +118,7 @@ else:
     setattr(Meter if {broken!r} == "create_counter" else _Histogram, {broken!r}, None)
 metrics.set_meter_provider(MeterProvider())
 """
-    after = "from django_throttlekit.runtime import *; print(current_runtime().metrics.on)"
+    after = "from django_throttlekit.runtime.lifetime import *; print(current_runtime().metrics.on)"
     expected = ["[True, False]", str(broken != "create_counter")]
     assert run(tmp_path, before=before, after=after) == expected
 

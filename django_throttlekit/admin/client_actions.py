@@ -21,7 +21,7 @@ from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import describe, state
 from django_throttlekit.policies import inventory
 from django_throttlekit.quotas import operations as quotas
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import client_status, clients, resets
 from django_throttlekit.support.clients import ClientProfile
 from django_throttlekit.support.targets import Target

@@ -22,7 +22,8 @@ from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.models import Dashboard, Denial
 from django_throttlekit.policies import inventory
 from django_throttlekit.quotas import operations as quotas
-from django_throttlekit.runtime import Runtime, current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.base import PROBE, Busy, StoreError
 
 

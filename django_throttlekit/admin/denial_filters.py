@@ -18,7 +18,7 @@ from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.models import Denial
 from django_throttlekit.policies import inventory
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 
 _SPANS = {HOUR: _("Last hour"), DAY: _("Last 24 hours"), 7 * DAY: _("Last 7 days")}
 

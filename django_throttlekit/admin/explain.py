@@ -11,7 +11,7 @@ from django_throttlekit.admin.base import SinglePage, subject_links
 from django_throttlekit.models import Explanation
 from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import targets
 from django_throttlekit.support.explain import explain
 

@@ -21,7 +21,7 @@ from django_throttlekit.runtime.database import UNUSABLE, session, writing
 
 SPAN = 30 * MINUTE
 FEW = 10_000  # so many rows are quick to add up anew each time
-REFUSED = ("denied", "blocked", "unavailable")  # the other outcomes let the request through
+REFUSED = ("denied", "blocked", "shed", "invalid", "unavailable")  # the others let it through
 _GRACE = MINUTE  # for workers to write the last denials of a span
 _TOP = 20  # the subjects that are kept of each span
 INTERVAL, _AT_ONCE = 300.0, 4  # a worker's seconds between looks, and the spans of one look

@@ -23,6 +23,7 @@ class Total:
     allowed: int = 0
     denied: int = 0
     missing: int = 0
+    untimed: int = 0
 
     @property
     def denied_percent(self) -> float:
@@ -40,7 +41,9 @@ class Totals:
         self._writing = False
         self._write_at = time.monotonic() + INTERVAL
 
-    def add(self, policy: str, requests: int, allowed: int, denied: int, missing: int) -> None:
+    def add(
+        self, policy: str, requests: int, allowed: int, denied: int, missing: int, untimed: int = 0
+    ) -> None:
         with self._lock:
             if (total := self._waiting.get(policy)) is None:
                 if len(self._waiting) >= MAX_POLICIES:
@@ -50,6 +53,7 @@ class Totals:
             total.allowed += allowed
             total.denied += denied
             total.missing += missing
+            total.untimed += untimed
 
     @property
     def pending(self) -> bool:

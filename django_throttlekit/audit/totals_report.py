@@ -15,8 +15,8 @@ from django_throttlekit.core.rates import DAY
 from django_throttlekit.models import PolicyTotal
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.runtime import current_runtime
 from django_throttlekit.runtime.database import UNUSABLE
+from django_throttlekit.runtime.lifetime import current_runtime
 
 
 def lately(span: int = DAY) -> dict[str, Total]:
@@ -42,6 +42,11 @@ def flags(policies: Iterable[Policy]) -> dict[str, list[str]]:
 def _flag(policy: Policy, total: Total) -> str:
     if not total.requests:
         return _("It has matched no request in the last 24 hours.")
+    if policy.parsed["max_wait"] and total.untimed >= total.requests:
+        return _(
+            "Its max_wait sheds nothing: no request in the last 24 hours had a readable "
+            "X-Request-Start header from a trusted proxy."
+        )
     if total.missing < total.requests:
         return ""
     if policy.keys == (Key("user"),):

@@ -61,6 +61,11 @@ def on_close(response: HttpResponseBase, job: Callable[[], None]) -> None:
     response._resource_closers.append(job)  # type: ignore[attr-defined]
 
 
+def keep_from_log(response: HttpResponseBase) -> None:
+    """Stop `django.request` from logging a response, as Django does for one that it has logged."""
+    vars(response)["_has_been_logged"] = True
+
+
 class ExtendedHeaders(ResponseHeaders):
     """A response's headers and some more, which must be ASCII with no line break.
 

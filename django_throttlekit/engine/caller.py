@@ -31,6 +31,7 @@ class Caller:
     client: ClientAddress = NOBODY
     settles = False  # whether the entry point sees the work end, and so can hold slots
     early = False  # whether its view has yet to authenticate
+    reserves = False  # it will settle a true cost, so even a cost of nothing needs room
     waiting = False  # the caller will retry, so a refusal is not audited and starts no penalty
     # What the entry point knows already, in place of a policy's own way to find it:
     cost: int | None = None
@@ -68,6 +69,18 @@ class Caller:
     def route(self) -> str:
         """The URL pattern that is called, for the audit."""
         return ""
+
+    def waited(self) -> int | None:
+        """The milliseconds that the request waited for this worker. None if that is not known."""
+        return None
+
+    def is_embedded(self) -> bool:
+        """Whether a browser says that a page made this request, and not the person using it."""
+        return False
+
+    def signal_arguments(self, subject: str) -> dict[str, object]:
+        """What `limit_reached` tells about this caller, beyond its usual arguments."""
+        return {}
 
     def is_undoing(self) -> bool:
         """Whether this asks for one of the pages that undo a policy or an override."""

@@ -26,7 +26,7 @@ from django_throttlekit.policies.binding import Binding, Bound
 from django_throttlekit.policies.options import whole
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
 
 if TYPE_CHECKING:

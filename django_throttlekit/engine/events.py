@@ -1,16 +1,19 @@
-"""Reports a decision to the totals, the audit, the signal and the metrics."""
+"""Reports a decision to the totals, the audit, the signals, the metrics and the bans."""
 
 from functools import partial
+from typing import Any
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.rates import Rate
 from django_throttlekit.engine.caller import Caller
-from django_throttlekit.engine.outcome import Outcome, Violation
+from django_throttlekit.engine.judge import owner
+from django_throttlekit.engine.outcome import LimitStatus, Outcome, Violation
+from django_throttlekit.overrides.bans import Ban, block_subject
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.options import METHODS
 from django_throttlekit.policies.policy import Policy
-from django_throttlekit.runtime import Runtime
-from django_throttlekit.signals import request_denied
+from django_throttlekit.runtime.process import Runtime
+from django_throttlekit.signals import limit_reached, request_denied
 
 
 def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
@@ -34,21 +37,58 @@ def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
         name, describe = str(violation.decision.policy), partial(_details, caller, violation)
         subject, address = violation.subject, caller.client.text
         runtime.audit.record(name, subject, violation.kind, clock.now(), describe, address)
-    return runtime.writer.urgent or bool(request_denied.receivers)
+    if outcome.refusal:
+        _ban(runtime, caller, outcome, outcome.refusal)
+    return runtime.writer.urgent or bool(request_denied.receivers or _reached(runtime, outcome))
 
 
 def tell(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
-    """Send the signal and, where no background thread will, write the audit. This may block."""
+    """Send the signals and, where no background thread will, write the audit. This may block."""
     if runtime.writer.urgent:
         runtime.writer.write_now(in_request=caller.request is not None)
     for violation in outcome.violations:
-        request_denied.send_robust(
-            Policy,
-            request=caller.request,
-            decision=violation.decision,
-            subject=violation.subject,
-            outcome=violation.kind,
-        )
+        request_denied.send_robust(Policy, **_arguments(caller, violation))
+    if refusal := _reached(runtime, outcome):
+        subject, decision = refusal.subject, refusal.decision
+        if runtime.reached.claim(str(decision.policy), subject, decision.retry_after):
+            arguments = _arguments(caller, refusal) | caller.signal_arguments(subject)
+            limit_reached.send_robust(Policy, **arguments)
+
+
+def _arguments(caller: Caller, violation: Violation) -> dict[str, Any]:
+    return {
+        "request": caller.request,
+        "decision": violation.decision,
+        "subject": violation.subject,
+        "outcome": violation.kind,
+    }
+
+
+def _reached(runtime: Runtime, outcome: Outcome) -> Violation | None:
+    """The denial, if somebody listens for `limit_reached` and may not have heard of it."""
+    refusal = outcome.refusal
+    if not (limit_reached.receivers and refusal and refusal.kind == "denied"):
+        return None
+    is_due = runtime.reached.may_be_due(str(refusal.decision.policy), refusal.subject)
+    return refusal if is_due else None
+
+
+def _ban(runtime: Runtime, caller: Caller, outcome: Outcome, refusal: Violation) -> None:
+    """Ban the subject of each window that is over, if its policy says so."""
+    for status in refusal.over:
+        policy, subject = owner(status, outcome.applied).policy, status.charge.subject
+        if (length := policy.parsed["ban"]) and _deserves_ban(caller, outcome, status):
+            ban = Ban(policy.name, clock.now() + length)
+            runtime.bans.add(block_subject(runtime.addressing, subject), ban)
+
+
+def _deserves_ban(caller: Caller, outcome: Outcome, status: LimitStatus) -> bool:
+    charge, client, source = status.charge, caller.client, outcome.result.source
+    is_window = charge.limit.is_rate and not charge.limit.is_quota
+    # A refusal in an outage, or for requests that are still in flight, may be wrong.
+    is_certain = not (status.reading.only_pending or (source and source.degraded))
+    is_visitor = client.itself and not (client.shared or client.is_proxy)
+    return is_window and is_certain and (is_visitor or charge.subject.startswith("user:"))
 
 
 def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
@@ -56,10 +96,7 @@ def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
     applied, refusal = outcome.planned.applied, outcome.refusal
     refuser = refusal.decision.policy if refusal else None
     if refusal and refusal.applied:
-        applied = [
-            *applied,
-            refusal.applied,
-        ]  # a block can refuse before its policy has been applied
+        applied = [*applied, refusal.applied]  # a block can refuse before its policy is applied
     earlier = len(outcome.applied) - len(outcome.planned.applied)
     seen = [one.policy.name for one in outcome.applied[:earlier]] if earlier else []
     for one in applied:
@@ -68,7 +105,7 @@ def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
             continue
         seen.append(name)
         if runtime.config.audit:
-            runtime.totals.add(name, 1, refusal is None, name == refuser, one.missing)
+            runtime.totals.add(name, 1, refusal is None, name == refuser, one.missing, one.untimed)
         if name not in runtime.keys.settled:
             runtime.keys.see(one.policy, one.missing, getattr(caller.request, "META", {}))
 

@@ -7,7 +7,7 @@ afterwards, by `shown`, and cannot change that.
 from collections.abc import Sequence
 
 from django_throttlekit.core.decision import UNLIMITED, Decision
-from django_throttlekit.core.types import NEVER, Algorithm
+from django_throttlekit.core.types import NEVER, Algorithm, Charge, Reading
 from django_throttlekit.engine.outcome import (
     NO_OUTCOME,
     Applied,
@@ -24,6 +24,8 @@ SLOT_WAIT = 1000  # nobody knows when a request in flight will end
 
 
 def judge(planned: Planned, result: Result, earlier: Outcome = NO_OUTCOME) -> Outcome:
+    if planned.needs_room:
+        result = result._replace(readings=[*map(_needing_room, result.charges, result.readings)])
     applied, statuses, over = [*earlier.applied, *planned.applied], [*earlier.statuses], []
     for index, reading in enumerate(result.readings):
         statuses.append(status := LimitStatus(result.charges[index], reading, result.now))
@@ -53,6 +55,13 @@ def judge(planned: Planned, result: Result, earlier: Outcome = NO_OUTCOME) -> Ou
     return Outcome(
         decision, applied, statuses, seen, flagged, passed, refusal, violations, planned, result
     )
+
+
+def _needing_room(charge: Charge, reading: Reading) -> Reading:
+    """Refuse a charge of nothing on a rate that is used up, or it could be settled without end."""
+    if charge.cost or reading.over or reading.remaining or not charge.limit.is_rate:
+        return reading
+    return reading._replace(over=1, retry_at=reading.refill_at)
 
 
 def _only_rates(statuses: Sequence[LimitStatus]) -> bool:

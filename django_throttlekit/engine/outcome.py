@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
 from typing import Literal
 
 from django_throttlekit.core.decision import UNLIMITED, Decision
@@ -12,9 +11,11 @@ from django_throttlekit.overrides.index import Rule
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.policy import Policy
+from django_throttlekit.quotas.plans import Plan
 from django_throttlekit.stores.failover.failover import Result
 
-Kind = Literal["denied", "blocked", "unavailable", "dry_run", "flagged"]  # as the audit has them
+# As the audit has them.
+Kind = Literal["denied", "blocked", "shed", "invalid", "unavailable", "dry_run", "flagged"]
 
 
 @dataclass(slots=True)
@@ -27,14 +28,21 @@ class Applied(Record):
     limits: Limits
     cost: int
     rule: Rule | None = None  # the override that applies
-    renews: date | None = None
+    plan: Plan | None = None  # what the policy's `plan` callable gave
     missing: bool = False  # its key had no value, so it counts by address
+    untimed: bool = False  # it has `max_wait`, and nothing says how long the request has waited
     failed: bool = False  # the callable that gives its rates failed
+    refused_as: Kind | None = None  # the request has waited too long, or its cost cannot be told
 
     @property
     def soft(self) -> bool:
         """Whether going over lets the request through all the same."""
         return self.policy.dry_run or not self.binding.block
+
+    @property
+    def let_through_as(self) -> Kind | None:
+        """How a violation is recorded if the policy lets it through. None if it is enforced."""
+        return "dry_run" if self.policy.dry_run else None if self.binding.block else "flagged"
 
 
 @dataclass(slots=True)
@@ -72,6 +80,12 @@ class Violation(Record):
     def refuses(self) -> bool:
         return self.kind not in ("dry_run", "flagged")
 
+    @property
+    def message(self) -> str:
+        """The policy's own words for a client that is over its limit or is shed, if it has any."""
+        applies = self.applied and self.kind in ("denied", "shed")
+        return str(self.applied.policy.parsed["message"] or "") if self.applied and applies else ""
+
 
 @dataclass(slots=True)
 class Planned(Record):
@@ -81,6 +95,7 @@ class Planned(Record):
     charges: list[Charge]
     violations: tuple[Violation, ...] = ()  # those that need no store to tell, such as blocks
     deferred: tuple[Binding, ...] = ()  # those that must wait until the view has authenticated
+    needs_room: bool = False  # a charge of nothing is refused by a limit that is used up
 
     @property
     def refused(self) -> bool:

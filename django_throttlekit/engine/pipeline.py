@@ -19,7 +19,7 @@ from django_throttlekit.engine.outcome import (
 from django_throttlekit.engine.plan import may_block, plan
 from django_throttlekit.engine.reservation import Reservation, needs_settling
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
 
 _HIT = Op.HIT  # looking a member up on its enum is slow

@@ -4,19 +4,17 @@ This stage runs the project's callables. It changes nothing.
 """
 
 from collections.abc import Sequence
-from datetime import date
+from typing import NamedTuple
 
-from django.conf import settings
+from django.core.exceptions import BadRequest
 
 from django_throttlekit.conf import Config
-from django_throttlekit.core import clock
-from django_throttlekit.core.calendar import period_ends
 from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.rates import MAX_QUOTA, parse_rates
 from django_throttlekit.core.types import Algorithm, Charge, Limit
 from django_throttlekit.engine.caller import Caller, Identity
 from django_throttlekit.engine.merging import once_each
-from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Planned, Violation
+from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Kind, Outcome, Planned, Violation
 from django_throttlekit.overrides import applying
 from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex, Rule
 from django_throttlekit.policies import subjects, tenants
@@ -26,7 +24,7 @@ from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.options import tier_name, whole
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.quotas.plans import Plan
+from django_throttlekit.quotas.plans import Plan, in_present_period
 
 _ALONE = 0xFFFF  # a group that no policy has
 _BY_KEY = (None,)  # no subject is given, so the policy's key finds it
@@ -40,7 +38,7 @@ def plan(
     earlier: Outcome = NO_OUTCOME,
 ) -> Planned:
     """Work out what to charge a caller. `earlier` is what its request has met so far."""
-    planned = Planned([], [])
+    planned = Planned([], [], needs_room=caller.reserves)
     if caller.client.exempt:
         return planned
     compiled, index = snapshot.compiled(tuple(bindings)), snapshot.overrides
@@ -81,15 +79,13 @@ def may_block(
 
 def charge(applied: Applied, limit: Limit, group: int = 0) -> Charge:
     """The charge that an applied policy makes on one of its limits."""
-    subject, cost, soft = applied.subject, 1 if limit.slots else applied.cost, applied.soft
-    if limit.is_quota:
-        ends = period_ends(limit.window, settings.TIME_ZONE, clock.now(), applied.renews)
-        return Charge(subject, limit, cost, group, soft, ends=ends, balance=None)
-    return Charge(subject, limit, cost, group, soft)
+    made = Charge(applied.subject, limit, 1 if limit.slots else applied.cost, group, applied.soft)
+    return in_present_period(made, applied.plan) if limit.is_quota else made
 
 
 def _add(planned: Planned, one: Applied, caller: Caller, earlier: Outcome) -> None:
-    if (one.rule or one.failed) and (one.binding.counts or not applying.was_met(one, earlier)):
+    is_refused = one.rule or one.failed or one.refused_as
+    if is_refused and (one.binding.counts or not applying.was_met(one, earlier)):
         planned.violations += _known_already(one)
     if one.binding.counts:
         for limit in one.limits:
@@ -114,41 +110,53 @@ def _apply(
     binding, policy = bound.binding, bound.policy
     who = Identity(given, [None]) if given else caller.identify(policy)
     rule = applying.rule_for(index, caller, tenant, bound, who) if index else None
-    subject, limits, renews, failed = who.subject, policy.limits, None, False
+    cost = policy.cost if caller.cost is None else caller.cost
+    fixed_cost = 0 if isinstance(cost, Hook) else cost
+    one = Applied(binding, policy, who.subject, policy.limits, fixed_cost, rule, None, who.missing)
+    may_shed = bound.sheds
     if bound.varies and _has_limits(binding, rule):
         user = caller.loaded_user() if index and index.names_users else None
         try:
-            limits, renews = _terms(config, caller, policy, who)
+            one.limits, one.plan, is_lifted = _terms(config, caller, policy, who)
+            may_shed = may_shed and not is_lifted
         except HookFailed:
-            limits, failed = (), True
+            one.limits, one.failed = (), True
         # Finding the rates may have loaded the user.
         if index and index.names_users and caller.loaded_user() != user:
-            rule = applying.rule_for(index, caller, tenant, bound, who)
+            one.rule = rule = applying.rule_for(index, caller, tenant, bound, who)
     if not _has_limits(binding, rule):
-        limits, failed = (), False
-    elif rule and rule.action == RATE and not failed:
-        limits = applying.rerated(policy, rule, limits)
-        subject = applying.subject_under(rule, policy, who, limits)
-    cost = policy.cost if caller.cost is None else caller.cost
-    if isinstance(cost, Hook):
-        cost = _cost(caller, policy, cost) if binding.counts else 0
+        one.limits, one.failed, may_shed = (), False, False
+    elif rule and rule.action == RATE and not one.failed:
+        one.limits = applying.rerated(policy, rule, one.limits)
+        one.subject = applying.subject_under(rule, policy, who, one.limits)
+    if bound.bans and caller.is_embedded():  # or any page could get its readers banned
+        one.limits = ()
+    if bound.sheds:
+        one.untimed = (waited := caller.waited()) is None
+        one.refused_as = "shed" if may_shed and (waited or 0) > policy.parsed["max_wait"] else None
+    if isinstance(cost, Hook) and binding.counts and not one.refused_as:
+        one.cost, one.refused_as = _cost(caller, one, cost)
     if tenant:
-        subject = subjects.in_tenant(subject, tenant)
-    return Applied(binding, policy, subject, limits, cost, rule, renews, who.missing, failed)
+        one.subject = subjects.in_tenant(one.subject, tenant)
+    return one
 
 
 def _has_limits(binding: Binding, rule: Rule | None) -> bool:
     return binding.counts and not (rule and rule.action == ALLOW)
 
 
-def _terms(
-    config: Config, caller: Caller, policy: Policy, who: Identity
-) -> tuple[Limits, date | None]:
-    """The limits that the policy's plan, tiers or callable give, and when its quotas renew."""
+class _Terms(NamedTuple):
+    limits: Limits
+    plan: Plan | None = None
+    is_lifted: bool = False  # the caller's tier is None
 
-    def of_plan(answer: object) -> tuple[Limits, date | None]:
+
+def _terms(config: Config, caller: Caller, policy: Policy, who: Identity) -> _Terms:
+    """The limits that the policy's plan, tiers or callable give a caller."""
+
+    def of_plan(answer: object) -> _Terms:
         plan = Plan.of(answer)  # type: ignore[arg-type]
-        return policy.limits_for(plan.rates, concurrency=plan.concurrency), plan.renews
+        return _Terms(policy.limits_for(plan.rates, concurrency=plan.concurrency), plan)
 
     def of_rate(answer: object) -> Limits:
         return policy.limits_for(() if answer is None else parse_rates(answer), burst=policy.burst)
@@ -159,13 +167,14 @@ def _terms(
     if policy.tiers:
         try:
             if (tier := _tier(config, caller, policy)) in policy.tiers:
-                return policy.tiers[tier], None
+                return _Terms(policy.tiers[tier], is_lifted=not policy.parsed["tiers"][tier])
         except HookFailed:
-            if not policy.rate:  # with no base rate to fall back on, there would be no limit
+            # With no base rate to fall back on, the tiers' rates would limit nobody.
+            if not policy.rate and any(policy.parsed["tiers"].values()):
                 raise
     if isinstance(policy.rate, Hook):
-        return caller.ask(policy.rate, policy, of_rate), None
-    return policy.limits, None
+        return _Terms(caller.ask(policy.rate, policy, of_rate))
+    return _Terms(policy.limits)
 
 
 def _tier(config: Config, caller: Caller, policy: Policy) -> str:
@@ -176,22 +185,28 @@ def _tier(config: Config, caller: Caller, policy: Policy) -> str:
     return "user" if caller.user() else "anonymous"
 
 
-def _cost(caller: Caller, policy: Policy, hook: Hook) -> int:
+def _cost(caller: Caller, one: Applied, hook: Hook) -> tuple[int, Kind | None]:
+    """What a callable says that the request costs and, if it fails, how that is refused."""
+
     def read(answer: object) -> int:
         too_large = isinstance(answer, int) and answer > MAX_QUOTA  # to count, and so to pass
         return MAX_QUOTA + 1 if too_large else whole(answer, 0)
 
     try:
-        return caller.ask(hook, policy, read)
-    except HookFailed:
-        return 1
+        return caller.ask(hook, one.policy, read), None
+    except HookFailed as failure:
+        if one.soft or not any(limit.is_rate for limit in one.limits):
+            return 1, None
+        is_bad_input = isinstance(failure.__cause__, KeyError | ValueError | BadRequest)
+        return 1, "invalid" if is_bad_input else "unavailable"
 
 
 def _known_already(one: Applied) -> tuple[Violation, ...]:
-    """The violations that need no store: a block, or a callable that failed."""
+    """The violations that need no store: a block, a long wait, or a callable that failed."""
     if one.rule and one.rule.action == BLOCK:
         return (applying.blocked(one.rule, one.subject, one),)
-    if one.failed and not one.soft:
-        decision = Decision(False, retry_after=1, policy=one.policy.name)
-        return (Violation("unavailable", one.subject, decision, one),)
-    return ()
+    kind = "unavailable" if one.failed and not one.soft else one.refused_as
+    if not kind:
+        return ()
+    decision = Decision(False, retry_after=None if kind == "invalid" else 1, policy=one.policy.name)
+    return (Violation(one.let_through_as or kind, one.subject, decision, one),)

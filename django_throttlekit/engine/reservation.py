@@ -10,11 +10,11 @@ from asgiref.sync import sync_to_async
 from django_throttlekit.core import clock
 from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.core.types import Charge
-from django_throttlekit.engine.outcome import Applied, Outcome, uncounted
+from django_throttlekit.engine.outcome import Applied, Outcome, RateLimited, uncounted
 from django_throttlekit.policies.options import whole
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas.entries import ChargeRecord
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 
 Costs = Mapping[str, int]  # true costs, by their charges' keys
 
@@ -98,14 +98,19 @@ class Reservation:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.adjust(self._refunds_after(error), close=True)
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await self.aadjust(self._refunds_after(error), close=True)
+
+    def _refunds_after(self, error: object) -> Costs:
+        """Work that another limit has refused was not served, so it is not billed."""
+        refused = self.charges if isinstance(error, RateLimited) and not self._closed else ()
+        return {charge.key: 0 for charge in refused if charge.limit.is_quota}
 
     # For the entry points
 

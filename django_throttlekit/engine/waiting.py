@@ -35,7 +35,7 @@ class Reserving(Coroutine[Any, Any, Reservation]):
         return self._reservation
 
     async def __aexit__(self, *error: object) -> None:
-        await self._reservation.aclose()
+        await self._reservation.__aexit__(*error)
 
 
 class Backoff:

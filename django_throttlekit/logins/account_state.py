@@ -11,7 +11,7 @@ from django_throttlekit.core.types import CEILING, Algorithm, Charge, Limit, Op
 from django_throttlekit.logins.policies import ACCOUNT
 from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.limits import fingerprint
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 
 BROWSER_AGE, ADDRESS_AGE = 90 * DAY, 30 * DAY  # how long each stays known
 

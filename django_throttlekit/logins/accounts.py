@@ -20,7 +20,7 @@ from django_throttlekit.logins.policies import ACCOUNT
 from django_throttlekit.policies import subjects, tenants
 from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 
 # Under `login:account`, all known browsers share one count, and all known addresses another.
 _BROWSERS, _ADDRESSES = subjects.opaque("known browsers"), subjects.opaque("known addresses")

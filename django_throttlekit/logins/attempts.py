@@ -17,7 +17,7 @@ from django_throttlekit.logins.accounts import Account
 from django_throttlekit.logins.policies import ACCOUNT, ADDRESS, CLIENT
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import current_request, scopes
 
 _CLIENT, _ADDRESS, _ACCOUNT = _ALL = Binding(CLIENT), Binding(ADDRESS), Binding(ACCOUNT)
@@ -44,8 +44,9 @@ class LoginCaller(Caller):
     settles = True
     authenticated: str | None = None
 
-    def __init__(self, runtime: Runtime, request: Any) -> None:
+    def __init__(self, runtime: Runtime, request: Any, typed: Sequence[str]) -> None:
         super().__init__(runtime.addressing)
+        self._typed = typed
         self.served = current_request.current.get()
         if scopes.is_scope(request):
             request = scopes.request_for(request)
@@ -65,6 +66,10 @@ class LoginCaller(Caller):
     def loaded_user(self) -> str | None:
         return self.authenticated
 
+    def signal_arguments(self, subject: str) -> dict[str, object]:
+        refused = (name for name in self._typed if names.subject_of(name) in subject)
+        return {"username": next(refused, self._typed[0] if self._typed else "")}
+
     def route(self) -> str:
         match = getattr(self._plain, "resolver_match", None)
         return str(match.route) if match else ""
@@ -78,9 +83,9 @@ class Attempt:
     _reservation: Reservation
 
     def __init__(self, runtime: Runtime, request: object, typed: Sequence[str]) -> None:
-        self.runtime, self.caller = runtime, LoginCaller(runtime, request)
+        self.runtime, self.caller = runtime, LoginCaller(runtime, request, typed)
         client, cookie = self.caller.client, self.caller.cookie
-        self._accounts = [accounts.look_up(runtime, name, client, cookie) for name in typed]
+        self._accounts = [accounts.look_up(runtime, names.tidy(n), client, cookie) for n in typed]
         self._scope = request if scopes.is_scope(request) else None
         self.caller.subjects = self._subjects()
         self.bindings = tuple(self.caller.subjects)

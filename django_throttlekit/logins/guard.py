@@ -21,7 +21,7 @@ from django_throttlekit.engine.waiting import Backoff
 from django_throttlekit.logins import names
 from django_throttlekit.logins.attempts import Attempt
 from django_throttlekit.logins.policies import GUARD, is_guarded
-from django_throttlekit.runtime import ready_runtime
+from django_throttlekit.runtime.lifetime import ready_runtime
 from django_throttlekit.web import frameworks
 from django_throttlekit.web.state import state_of
 

@@ -26,7 +26,7 @@ def subject_of(name: str) -> str:
 
 
 def guessed_at(credentials: Mapping[str, object], backends: Iterable[Any]) -> list[str] | None:
-    """Every name that a backend could look up, so that adding a field hides no other.
+    """Each name that a backend could look up, as typed, so that adding a field hides no other.
 
     None if this is no guess: it has no password, nor another secret beside a name.
     """
@@ -41,7 +41,7 @@ def guessed_at(credentials: Mapping[str, object], backends: Iterable[Any]) -> li
         declared = _parameters(getattr(backend.authenticate, "__func__", backend.authenticate))
         if fields.isdisjoint(declared):  # it knows accounts by something else, such as a badge
             found.append(" ".join(tidy(credentials[x]) for x in declared if x in given))
-    return sorted({*map(tidy, found)} - {""})
+    return list({tidy(name): name for name in found if name.strip()}.values())
 
 
 def own_names(user: Any) -> Iterator[str]:

@@ -15,7 +15,7 @@ from django_throttlekit.logins.attempts import Attempt
 from django_throttlekit.logins.policies import ACCOUNT, CLIENT, DEFAULTS, is_guarded
 from django_throttlekit.models import Denial
 from django_throttlekit.policies.subjects import in_tenant, verbatim
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 
 
 def subjects_of(user: Any) -> list[str]:
@@ -45,7 +45,7 @@ def attempt(request: Any, name: str) -> Attempt | None:
     """An uncharged login attempt by this name, from an unknown browser. None with no guard."""
     if not is_guarded():
         return None
-    return Attempt(current_runtime(), request, [names.tidy(name)] if name else [])
+    return Attempt(current_runtime(), request, [name] if name else [])
 
 
 def free(subjects: Iterable[str], policy: str | None = None) -> bool:

@@ -9,12 +9,13 @@ GUARD = "django_throttlekit.auth.LoginGuard"
 CLIENT, ADDRESS, ACCOUNT = "login:client", "login:address", "login:account"
 
 # The guard finds the subjects itself. These keys give the same ones to `limiter` and the admin.
+_FAILURES = {"count_if": "login_failed", "headers": False}  # numbers would help a guesser
 DEFAULTS: Mapping[str, Mapping[str, object]] = {
-    CLIENT: {"rate": "5/15min", "key": ["ip", "post:username"], "count_if": "login_failed"},
-    ADDRESS: {"rate": "50/h", "key": "ip", "count_if": "login_failed"},
-    ACCOUNT: {"rate": "30/h", "key": "post:username", "count_if": "login_failed"},
+    CLIENT: {"rate": "5/15min", "key": ["ip", "post:username"], **_FAILURES},
+    ADDRESS: {"rate": "50/h", "key": "ip", **_FAILURES},
+    ACCOUNT: {"rate": "30/h", "key": "post:username", **_FAILURES},
 }
-FIXED = ("key", "count_if", "paths", "views", "exclude", "method", "plan")  # by the guard
+FIXED = ("key", "count_if", "paths", "views", "exclude", "method", "plan", "ban", "max_wait")
 
 
 # A subject under `login:client`: the client and account, then any generation, then any tenant.

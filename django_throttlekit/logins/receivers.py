@@ -14,7 +14,7 @@ from django_throttlekit.compat.http import loaded_user, user_on_arrival
 from django_throttlekit.logins import accounts, attempts, guard, names
 from django_throttlekit.logins.policies import is_guarded
 from django_throttlekit.policies import subjects
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web import current_request
 
 _CHANGES = "_throttlekit_changes"  # on a user: one for each save that has begun and not ended

@@ -17,6 +17,8 @@ class Denial(models.Model):
         BLOCKED = "blocked", _("Blocked")
         DRY_RUN = "dry_run", _("Dry run")
         FLAGGED = "flagged", _("Flagged for the view")
+        SHED = "shed", _("Shed")
+        INVALID = "invalid", _("Cost unreadable")
         UNAVAILABLE = "unavailable", _("Store down")
 
     policy = ExactCharField(_("policy"), max_length=200)

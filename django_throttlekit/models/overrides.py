@@ -31,6 +31,10 @@ class Override(models.Model):
     rate = models.CharField(_("rate"), max_length=500, blank=True)
     expires_at = models.DateTimeField(_("expires"), null=True, blank=True)
     note = models.TextField(_("note"), blank=True)
+    # The policy whose `ban` made this block, if one did.
+    banned_by = ExactCharField(
+        max_length=200, default="", db_default="", editable=False, db_index=True
+    )
     created_at = models.DateTimeField(_("created"), auto_now_add=True)
 
     objects = OverrideManager()

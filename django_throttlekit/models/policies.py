@@ -33,6 +33,12 @@ class StoredPolicy(models.Model):
     concurrency = models.PositiveIntegerField(_("concurrency"), null=True, blank=True)
     on_store_error = models.CharField(_("on store error"), max_length=16, blank=True)
     notify_at = models.JSONField(_("notify at"), null=True, blank=True)
+    max_wait = models.CharField(
+        _("max wait"), max_length=500, blank=True, default="", db_default=""
+    )
+    ban = models.CharField(_("ban"), max_length=500, blank=True, default="", db_default="")
+    headers = models.BooleanField(_("headers"), null=True, blank=True)
+    message = models.CharField(_("message"), max_length=500, blank=True, default="", db_default="")
     # The declared options that this row takes away. Taking away the rate makes it unlimited.
     removed = models.JSONField(_("removed"), null=True, blank=True)
     # A digest of the last form that saved the row, so that resending that form is no conflict.

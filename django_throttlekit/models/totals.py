@@ -19,6 +19,7 @@ class PolicyTotal(models.Model):
     allowed = models.PositiveBigIntegerField(_("allowed"), default=0)
     denied = models.PositiveBigIntegerField(_("denied"), default=0)
     missing = models.PositiveBigIntegerField(_("key missing"), default=0)
+    untimed = models.PositiveBigIntegerField(_("wait unknown"), default=0, db_default=0)
 
     objects: ClassVar[PrimaryManager["PolicyTotal"]] = PrimaryManager()
 

@@ -128,9 +128,8 @@ def block_everywhere(
 
 
 def blocked(rule: Rule, subject: str, applied: Applied | None) -> Violation:
-    kind: Kind = "blocked"
-    if applied and applied.soft and rule.policy:  # a block for all policies holds even here
-        kind = "dry_run" if applied.policy.dry_run else "flagged"
+    # A block for all policies holds even under one that lets requests through.
+    kind: Kind = (applied.let_through_as if applied and rule.policy else None) or "blocked"
     wait = max(rule.expires - clock.now(), 1) / 1000 if rule.expires else None
     name = applied.policy.name if applied else precedence.ANY_POLICY
     return Violation(kind, subject, Decision(False, retry_after=wait, policy=name), applied, rule)

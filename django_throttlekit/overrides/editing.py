@@ -19,8 +19,8 @@ from django_throttlekit.overrides.index import RATE
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.addresses import Network
 from django_throttlekit.policies.editing.listing import stored_snapshot
-from django_throttlekit.runtime import current_runtime
 from django_throttlekit.runtime.edit_lock import edit_lock
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import targets
 from django_throttlekit.support.names import instances_of
 from django_throttlekit.support.targets import Target, network_in, widening

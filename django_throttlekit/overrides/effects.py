@@ -18,7 +18,7 @@ from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.policies.editing.listing import stored_snapshot
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support.client_usage import OTHER_POLICIES
 from django_throttlekit.support.names import unknown_models
 from django_throttlekit.support.synthetic_request import SyntheticCaller

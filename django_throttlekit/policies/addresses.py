@@ -4,7 +4,7 @@ import ipaddress
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from django_throttlekit.errors import log_seldom
@@ -115,6 +115,8 @@ class ClientAddress:
     # Until proxies are declared a private peer can claim this, so it must never lift every limit.
     shared: bool = True
     exempt: bool = False
+    via_trusted_proxy: bool = False  # the request came from a proxy that the project has declared
+    is_proxy: bool = False  # the address is that proxy's own
 
 
 NOBODY = ClientAddress()
@@ -204,7 +206,8 @@ class Addressing:
         `proxied` says that X-Forwarded-Proto is set, which shows a proxy that sends no address.
         """
         if self._trusts(peer, 0):
-            return self._behind_trusted(peer, forwarded, relayed)
+            client = self._behind_trusted(peer, forwarded, relayed)
+            return replace(client, via_trusted_proxy=True, is_proxy=client.address == peer)
         if peer and not (relayed and is_private(peer)):
             return self.at(peer, shared=proxied and self.proxies is None and is_private(peer))
         if self.proxies is None:

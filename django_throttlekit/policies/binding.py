@@ -33,6 +33,7 @@ class Bound:
         self.binding, self.policy = binding, policy
         self.methods = policy.methods and {None, *policy.methods}  # None is a caller with no method
         self.varies = bool(policy.hooks or policy.tiers)  # its rates or cost depend on the caller
+        self.sheds, self.bans = bool(policy.parsed["max_wait"]), bool(policy.parsed["ban"])
         self.names_user = bool(index and policy.name in index.policies_with_users)  # an override
 
 

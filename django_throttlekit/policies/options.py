@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPMethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from django.utils.functional import Promise
 from django.utils.text import format_lazy
 from django.utils.translation import gettext_lazy
 
@@ -34,6 +35,8 @@ METHODS = [
     *map(str, HTTPMethod),
     *("QUERY", "COPY", "LOCK", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "REPORT", "UNLOCK"),
 ]
+MAX_MESSAGE, MAX_WAIT = 500, 60_000
+_YES_OR_NO = [("false", gettext_lazy("No")), ("true", gettext_lazy("Yes"))]
 _UNLIMITED = ("unlimited", "none")
 
 
@@ -319,6 +322,24 @@ def _shares(value: object, where: str) -> tuple[float, ...]:
     return tuple(sorted(shares))
 
 
+def _message(value: object, where: str) -> "StrOrPromise":
+    if isinstance(value, Promise):  # it is translated for each request
+        return cast("StrOrPromise", value)
+    if not isinstance(value, str) or len(value) > MAX_MESSAGE or "\0" in value:
+        raise ValueError(_("Give text of up to %d characters.") % MAX_MESSAGE)
+    return value.strip()
+
+
+def _max_wait(value: object, where: str) -> int:
+    if (wait := parse_duration(value)) > MAX_WAIT:  # a bare 200 would be seconds
+        raise ValueError(_('Give up to a minute, with its unit, such as "200ms".'))
+    return wait
+
+
+def _duration_to_text(given: object, length: int) -> str:
+    return plainly(given) if isinstance(given, str) else short_duration(length)
+
+
 OPTIONS = {
     "rate": Option(
         read=lambda value, where: Hook(value, where) if is_hook(value) else parse_rates(value),
@@ -408,7 +429,7 @@ OPTIONS = {
         default=False,
         label=gettext_lazy("Dry run"),
         help=gettext_lazy("Count and audit, but deny nothing."),
-        choices=[("false", gettext_lazy("No")), ("true", gettext_lazy("Yes"))],
+        choices=_YES_OR_NO,
         to_text=lambda given, is_on: str(is_on).lower(),
         stored_parsed=True,
     ),
@@ -446,6 +467,37 @@ OPTIONS = {
         label=gettext_lazy("Concurrency"),
         help=gettext_lazy("The most requests in progress at once."),
         stored_parsed=True,
+    ),
+    "max_wait": Option(
+        read=_max_wait,
+        is_limit=True,
+        label=gettext_lazy("Max wait"),
+        help=gettext_lazy(
+            "Shed a request that has waited longer than this for a worker, such as 200ms."
+        ),
+        to_text=_duration_to_text,
+    ),
+    "ban": Option(
+        read=lambda value, where: parse_duration(value),
+        needs_rate=True,
+        label=gettext_lazy("Ban"),
+        help=gettext_lazy("How long to block, everywhere, whoever goes over, such as 1day."),
+        to_text=_duration_to_text,
+    ),
+    "headers": Option(
+        read=lambda value, where: flag(value),
+        default=True,
+        label=gettext_lazy("Headers"),
+        help=gettext_lazy("Whether the RateLimit headers show this policy's numbers."),
+        choices=_YES_OR_NO[::-1],
+        to_text=lambda given, is_on: str(is_on).lower(),
+        stored_parsed=True,
+    ),
+    "message": Option(
+        read=_message,
+        label=gettext_lazy("Message"),
+        help=gettext_lazy("What a refused client is told, as plain text."),
+        to_text=lambda given, text: str(text),
     ),
     "on_store_error": Option(
         read=lambda value, where: choice(value, STORE_ERROR_MODES),

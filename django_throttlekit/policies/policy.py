@@ -26,6 +26,7 @@ from django_throttlekit.policies.registry import Registry
 from django_throttlekit.policies.typing import PolicyOptions, RateOption
 
 MAX_NAME = 200
+_BANNABLE = ["ip"], ["user"]  # with any other key, a client could choose whom to get banned
 
 in_code: "Registry[Policy]" = Registry()  # so that the admin can list them
 
@@ -217,7 +218,7 @@ def _conflict(read: Mapping[str, Any], unlimited: bool) -> tuple[str, str] | Non
         if option.given_by_plan and "plan" in read:
             return name, _("The policy's `plan` gives its rates. Keep one of the two.")
     if not (unlimited or any(read.get(name) for name in LIMITS)):
-        return "rate", _('Give a rate, such as "100/min", tiers, a plan or concurrency.')
+        return "rate", _('Give a rate, such as "100/min", tiers, a plan, concurrency or max_wait.')
     rated = unlimited or "plan" in read or read.get("tiers")
     algorithm = read.get("algorithm", DEFAULTS["algorithm"]).name.lower()
     for name, option in present.items():
@@ -225,4 +226,6 @@ def _conflict(read: Mapping[str, Any], unlimited: bool) -> tuple[str, str] | Non
             return name, _("It applies to a rate. Give one.")
         if option.algorithm not in ("", algorithm):
             return name, _("It applies only to the algorithm %s.") % option.algorithm
+    if "ban" in read and [key.kind for key in read.get("key", DEFAULTS["key"])] not in _BANNABLE:
+        return "ban", _('A ban needs a policy of its own, with the key "ip", "ip/24" or "user".')
     return None

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
-from typing import Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
 
 Function = Callable[..., object] | str  # a callable, or its dotted path
 RateText = str | Sequence[str] | tuple[int, int]
@@ -37,6 +40,10 @@ class Options(TypedDict, total=False):
     count_if: int | Function | Collection[int | str] | None
     penalty: Duration | Sequence[Duration] | None
     concurrency: int | None
+    max_wait: Duration | None
+    ban: Duration | None
+    headers: bool | None
+    message: "StrOrPromise | None"
     on_store_error: Literal["local", "allow", "deny"] | None
 
 

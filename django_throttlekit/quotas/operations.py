@@ -25,7 +25,8 @@ from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import rows
-from django_throttlekit.runtime import Runtime, ready_runtime
+from django_throttlekit.runtime.lifetime import ready_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support import client_usage, targets
 from django_throttlekit.support.names import instances_of
 from django_throttlekit.support.synthetic_request import SyntheticCaller

@@ -3,7 +3,12 @@
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import date
 
+from django.conf import settings
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.calendar import period_ends
 from django_throttlekit.core.rates import Rate, parse_rates
+from django_throttlekit.core.types import Charge
 from django_throttlekit.errors import shown
 from django_throttlekit.policies.options import MAX_CONCURRENCY, whole
 from django_throttlekit.policies.typing import RateText
@@ -37,3 +42,11 @@ class Plan:
     @classmethod
     def of(cls, answer: "Plan | RateText | None") -> "Plan":
         return answer if isinstance(answer, Plan) else cls(answer)
+
+
+def in_present_period(charge: Charge, plan: Plan | None) -> Charge:
+    """Fit a new charge on a quota to the plan's billing periods."""
+    renews = plan.renews if plan else None
+    charge.ends = period_ends(charge.limit.window, settings.TIME_ZONE, clock.now(), renews)
+    charge.balance = None  # so that a store which does not hold the quota says so
+    return charge

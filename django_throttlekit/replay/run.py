@@ -20,7 +20,7 @@ from django_throttlekit.replay.caller import LogCaller, undecidable
 from django_throttlekit.replay.counters import ReplayStore
 from django_throttlekit.replay.formats import Entry
 from django_throttlekit.replay.tally import Tally
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
 from django_throttlekit.web import urls
 

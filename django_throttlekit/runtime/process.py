@@ -11,16 +11,19 @@ from django.db import close_old_connections
 
 from django_throttlekit.audit import summaries
 from django_throttlekit.audit.denial_buffer import Audit
+from django_throttlekit.audit.reached import Reached
 from django_throttlekit.audit.totals import Totals
 from django_throttlekit.conf import Config
 from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.lazy import Lazy
+from django_throttlekit.overrides import bans
 from django_throttlekit.policies.addresses import Addressing
 from django_throttlekit.quotas import rows
 from django_throttlekit.runtime.hosts import HostTrace
 from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader, PollingLoader
 from django_throttlekit.runtime.metrics import Metrics
+from django_throttlekit.runtime.queue_time import QueueTime
 from django_throttlekit.runtime.renewals import SlotRenewer
 from django_throttlekit.runtime.writer import BackgroundWriter, Writer
 from django_throttlekit.stores.failover.denial_cache import DenialCache
@@ -43,6 +46,9 @@ class Runtime:
     lazy_ledger: Lazy["Ledger"]
     totals: Totals
     keys: KeyWatch
+    bans: bans.Bans
+    reached: Reached
+    queue: QueueTime
     writer: Writer
     renewer: SlotRenewer
     metrics: Metrics
@@ -63,7 +69,7 @@ class Runtime:
         self.loader.refresh()
 
     def close(self) -> None:
-        for part in self.writer, self.loader, self.renewer, self.stores:
+        for part in self.writer, self.loader, self.renewer, self.queue, self.stores:
             part.close()
 
 
@@ -80,7 +86,7 @@ def _raise_check_errors() -> None:
 
 
 def in_production(config: Config) -> Runtime:
-    metrics, audit = Metrics(), Audit(config.audit_days)
+    addressing, metrics, audit = config.addressing(), Metrics(), Audit(config.audit_days)
     stores = Failover(
         choose(config.cache, config.state_dir, config.store_timeout),
         config.on_store_error,
@@ -89,13 +95,15 @@ def in_production(config: Config) -> Runtime:
     )
     loader = PollingLoader(config.policies, stores, on_poll=metrics.look_for_provider)
     totals = Totals(config.audit_days, due_now=lambda: writer.stopping or not loader.in_use)
+    banned = bans.Bans(loader.announce)
     writer: BackgroundWriter = BackgroundWriter(
-        [audit, totals],
+        [banned, audit, totals],
         in_use=lambda: loader.in_use,
         chores=[
             Periodic(audit.prune, PRUNE),
             Periodic(rows.prune, PRUNE),
             Periodic(totals.prune, PRUNE),
+            Periodic(bans.prune, bans.PRUNE),
             HostTrace(stores.primary.store).leave,
             Periodic(summaries.keep_up, summaries.INTERVAL),
         ],
@@ -110,13 +118,16 @@ def in_production(config: Config) -> Runtime:
 
     return Runtime(
         config=config,
-        addressing=config.addressing(),
+        addressing=addressing,
         stores=stores,
         loader=loader,
         audit=audit,
         lazy_ledger=Lazy(load_ledger),
         totals=totals,
         keys=KeyWatch(),
+        bans=banned,
+        reached=Reached(stores),
+        queue=QueueTime(addressing),
         writer=writer,
         renewer=SlotRenewer(),
         metrics=metrics,

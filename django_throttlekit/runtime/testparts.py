@@ -13,17 +13,20 @@ from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_throttlekit.audit.denial_buffer import Audit
+from django_throttlekit.audit.reached import Reached
 from django_throttlekit.audit.totals import Totals
 from django_throttlekit.compat.testrunner import on_clear
 from django_throttlekit.conf import Config
 from django_throttlekit.core.lazy import Lazy
 from django_throttlekit.core.types import Charge, Op
+from django_throttlekit.overrides import bans
 from django_throttlekit.runtime.config_reader import StoredConfig
 from django_throttlekit.runtime.database import model
 from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.runtime.process import Runtime
+from django_throttlekit.runtime.queue_time import QueueTime
 from django_throttlekit.runtime.renewals import SlotRenewer
 from django_throttlekit.runtime.writer import Buffer, Writer
 from django_throttlekit.stores import selection
@@ -158,21 +161,26 @@ def _stores(config: Config) -> list[Store]:
 def for_tests(config: Config) -> Runtime:
     from django_throttlekit.quotas.inline import InlineLedger
 
-    metrics, audit = Metrics(), Audit(config.audit_days)
+    addressing, metrics, audit = config.addressing(), Metrics(), Audit(config.audit_days)
     stores = RecordingFailover(_stores(config), config.on_store_error, metrics)
     if scope.namespace:
         scope.used.append(stores)
     ledger = InlineLedger(stores, scope.namespace, scope.ledger.get())
+    loader = InlineLoader(config.policies, stores)
+    banned = bans.Bans(loader.announce)
     return Runtime(
         config=config,
-        addressing=config.addressing(),
+        addressing=addressing,
         stores=stores,
-        loader=InlineLoader(config.policies, stores),
+        loader=loader,
         audit=audit,
         lazy_ledger=Lazy(lambda: ledger),
         totals=Totals(config.audit_days),  # written only when a page of the admin reads them
         keys=KeyWatch(),
-        writer=InlineWriter([audit, ledger], on_start=ledger.catch_up),
+        bans=banned,
+        reached=Reached(stores),
+        queue=QueueTime(addressing),
+        writer=InlineWriter([banned, audit, ledger], on_start=ledger.catch_up),
         renewer=IdleRenewer(),
         metrics=metrics,
         at_start_up=lambda: None,  # the test runner has run the checks

@@ -20,7 +20,8 @@ from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import operations as quotas
-from django_throttlekit.runtime import Runtime, current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support import client_usage
 from django_throttlekit.support.client_usage import LimitUsage, Lookup
 from django_throttlekit.support.clients import ClientProfile

@@ -25,7 +25,7 @@ from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import rows
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support.synthetic_request import SyntheticCaller
 from django_throttlekit.support.targets import network_in
 

@@ -21,7 +21,8 @@ from django_throttlekit.policies.addresses import parse_address
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.editing.listing import limit_words
 from django_throttlekit.policies.keys import Key
-from django_throttlekit.runtime import Runtime, current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support.client_status import DenialReason
 from django_throttlekit.support.synthetic_request import SCHEMES, SyntheticCaller, anonymous
 from django_throttlekit.web import urls, waits
@@ -172,7 +173,13 @@ def _reason(outcome: Outcome, down: bool) -> str:
     if not refusal:
         return _("This request would be allowed.")
     name, wait = str(refusal.decision.policy), refusal.decision.retry_after
+    if refusal.kind == "invalid":
+        return _("The callable that gives the cost under “%s” fails, so this gets a 400.") % name
     if refusal.kind == "unavailable":
+        if refusal.applied and not refusal.applied.failed:
+            return (
+                _("The callable that gives the cost under “%s” fails, so this gets a 503.") % name
+            )
         if refusal.applied:
             return _("The callable that gives the rates of “%s” fails, so this gets a 503.") % name
         return _("The store is down, so the policy “%s” answers this request with a 503.") % name

@@ -14,8 +14,10 @@ from django_throttlekit.audit import denial_buffer
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.models import Denial
-from django_throttlekit.runtime import Runtime, current_runtime, hosts
+from django_throttlekit.runtime import hosts
 from django_throttlekit.runtime.database import UNUSABLE, session, writing
+from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.base import PROBE, Busy, Store, StoreError
 
 _APP = "django_throttlekit"

@@ -17,7 +17,8 @@ from django_throttlekit.logins import operations as logins
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.quotas import operations as quotas
-from django_throttlekit.runtime import Runtime, current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.base import PROBE, batches
 from django_throttlekit.support.targets import Target, widening
 

@@ -5,7 +5,7 @@ import re
 from django_throttlekit.compat.restframework import drf_class
 from django_throttlekit.compat.spectacular import Operation, on_operation
 from django_throttlekit.policies import inventory
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web import openapi
 from django_throttlekit.web.urls import routes
 

@@ -95,6 +95,9 @@ class SyntheticCaller(RequestCaller):
         lent = super().for_callables(hook)
         return {**lent, "user": SimpleLazyObject(self.signed_in)} if self.early else lent
 
+    def waited(self) -> None:
+        return None
+
     def signed_in(self) -> object:
         if self.early:
             raise NeedsUser

@@ -19,7 +19,7 @@ from django_throttlekit.logins import operations as logins
 from django_throttlekit.logins.names import name_fields
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Network, network_subject, parse_network
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support.names import instances_of
 
 

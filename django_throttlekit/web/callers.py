@@ -19,6 +19,7 @@ from django_throttlekit.policies.addresses import Addressing, ClientAddress
 from django_throttlekit.policies.hooks import Hook, NeedsUser
 from django_throttlekit.policies.keys import KINDS, Key
 from django_throttlekit.policies.policy import Policy
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web import admin_bypass, bodies, urls
 from django_throttlekit.web.scopes import ScopeRequest
 
@@ -134,6 +135,14 @@ class RequestCaller(Caller):
     def route(self) -> str:
         match = urls.resolved(self.plain)
         return match.route if match else ""
+
+    def waited(self) -> int | None:
+        return current_runtime().queue.waited(self.plain.META)
+
+    def is_embedded(self) -> bool:
+        meta = self.plain.META
+        is_page_or_fetch = meta.get("HTTP_SEC_FETCH_DEST", "empty") in ("document", "empty")
+        return meta.get("HTTP_SEC_FETCH_SITE") == "cross-site" or not is_page_or_fetch
 
     def is_undoing(self) -> bool:
         has_session = settings.SESSION_COOKIE_NAME in self.plain.META.get("HTTP_COOKIE", "")

@@ -16,7 +16,7 @@ from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy, in_code
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import scopes
 from django_throttlekit.web.callers import RequestCaller
 

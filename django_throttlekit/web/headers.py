@@ -6,7 +6,7 @@ from math import ceil
 
 from django.http.response import HttpResponseBase, ResponseHeaders
 
-from django_throttlekit.compat.http import ExtendedHeaders, has_any_header
+from django_throttlekit.compat.http import ExtendedHeaders, has_any_header, keep_from_log
 from django_throttlekit.core.decision import Decision
 from django_throttlekit.core.types import NEVER
 from django_throttlekit.engine import judge
@@ -86,6 +86,8 @@ def add_refusal(response: HttpResponseBase, refusal: Violation, ours: Mapping[st
         theirs = response["Retry-After"] if has_any_header(response, _RETRY_AFTER) else ""
         more["Retry-After"] = f"{max(seconds, int(theirs)) if theirs.isdecimal() else seconds}"
     response.headers = ExtendedHeaders(response.headers, more)
+    if refusal.kind == "shed":  # Django logs a 503 as an error, which mails the admins for each
+        keep_from_log(response)
 
 
 def build(
@@ -96,6 +98,13 @@ def build(
     if decision.limit is None:
         return {}
     statuses = outcome.shown
+    for one in outcome.applied:
+        if not one.policy.parsed["headers"]:
+            statuses = [s for s in statuses if s.charge.limit.policy != one.policy.name]
+            if decision.policy == one.policy.name:
+                decision = judge.allowing(statuses, outcome.applied)
+    if decision.limit is None:
+        return {}
     if settled:
         statuses = [_after(status, outcome, settled) for status in statuses]
         if decision.allowed:  # report a limit that the request has spent, if there is one

@@ -15,7 +15,7 @@ from django_throttlekit.core.cancellation import shielded
 from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import current_request, headers, responses, settlement
 from django_throttlekit.web.callers import EarlyCaller, RequestCaller
 from django_throttlekit.web.state import RequestState, enter

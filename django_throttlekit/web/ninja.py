@@ -18,7 +18,7 @@ from django_throttlekit.compat.wrapping import wrap_on_class
 from django_throttlekit.engine.outcome import RateLimited, Violation
 from django_throttlekit.engine.pipeline import adecide, decide
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import aready_runtime, current_runtime, ready_runtime
+from django_throttlekit.runtime.lifetime import aready_runtime, current_runtime, ready_runtime
 from django_throttlekit.web import lifecycle, openapi, responses
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.headers import retry_after
@@ -138,10 +138,13 @@ def _refuse(state: RequestState, operation: Operation, refusal: Violation) -> Ht
 
 
 def _exception(refusal: Violation) -> HttpError:
-    status = responses.status_of(refusal)
+    status, error = responses.status_of(refusal), HttpError(503, _("Service unavailable"))
     if status == 429:
-        return Throttled(retry_after(refusal.decision.retry_after))
-    return AuthorizationError() if status == 403 else HttpError(status, _("Service unavailable"))
+        error = Throttled(retry_after(refusal.decision.retry_after))
+    elif status != 503:
+        error = AuthorizationError() if status == 403 else HttpError(400, _("Bad request"))
+    error.message = refusal.message or error.message
+    return error
 
 
 def _on_exception(

@@ -7,7 +7,7 @@ from django.utils.translation import gettext as _
 
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web.headers import NAMES
 
 

@@ -21,20 +21,22 @@ from django_throttlekit.web.headers import retry_after
 _PROBLEMS = "https://iana.org/assignments/http-problem-types#"
 _KINDS = {
     429: (_PROBLEMS + "quota-exceeded", gettext_lazy("Too many requests")),
+    400: ("about:blank", gettext_lazy("Bad request")),
     403: ("about:blank", gettext_lazy("Forbidden")),
     503: ("about:blank", gettext_lazy("Service unavailable")),
 }
+_NOT_LIMITED = {"unavailable": 503, "shed": 503, "invalid": 400}  # DENIED_VIEW answers the others
 
 
 def status_of(refusal: Violation) -> int:
-    if refusal.kind == "unavailable":
-        return 503
+    if refusal.kind in _NOT_LIMITED:
+        return _NOT_LIMITED[refusal.kind]
     return 403 if refusal.kind == "blocked" and refusal.decision.retry_after is None else 429
 
 
 def refuse(request: HttpRequest, refusal: Violation, view: Hook | None) -> HttpResponseBase:
     """`view` is the project's DENIED_VIEW."""
-    if view and refusal.kind != "unavailable":
+    if view and refusal.kind not in _NOT_LIMITED:
         response: HttpResponseBase = view.call(request, refusal.decision)
         return response.render() if isinstance(response, SimpleTemplateResponse) else response
     return _page(request, refusal) if wants_page(request) else _problem(refusal)
@@ -49,19 +51,25 @@ def wants_page(request: HttpRequest) -> bool:
 def _problem(refusal: Violation) -> HttpResponse:
     seconds = retry_after(refusal.decision.retry_after)
     violated = tuple([each.charge.limit.label for each in refusal.over])
-    if refusal.kind == "blocked" and refusal.applied:
+    if refusal.kind in ("blocked", "shed", "invalid") and refusal.applied:
         violated = (refusal.applied.policy.label,)
     status = status_of(refusal)
     return HttpResponse(
-        _problem_body(status, violated, seconds), "application/problem+json", status
+        _problem_body(status, violated, seconds, refusal.message),
+        "application/problem+json",
+        status,
     )
 
 
 @lru_cache(1024)
-def _problem_body(status: int, violated: tuple[str, ...], seconds: int | None) -> bytes:
+def _problem_body(
+    status: int, violated: tuple[str, ...], seconds: int | None, message: str
+) -> bytes:
     with override(None):  # programs compare this text, so it is never translated
         kind, title = map(str, _KINDS[status])
     problem = {"type": kind, "title": title, "status": status, "violated-policies": violated}
+    if message:
+        problem["detail"] = message
     return json.dumps({**problem, "retry_after": seconds, "error": title}).encode()
 
 
@@ -72,6 +80,7 @@ def _page(request: HttpRequest, refusal: Violation) -> HttpResponse:
         "decision": refusal.decision,
         "status": status,
         "title": _KINDS[status][1],
+        "message": refusal.message,
         "retry_after": seconds,
         "wait": seconds and waits.length(seconds),
         "until": waits.end(refusal.decision.retry_after or 0),

@@ -14,13 +14,14 @@ from rest_framework.request import Request
 from django_throttlekit.compat.http import on_close
 from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.compat.wrapping import wrap_on_class, wrap_on_instance
+from django_throttlekit.core.rates import Rate
 from django_throttlekit.core.types import Op
-from django_throttlekit.engine.outcome import RateLimited, Violation
+from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import decide
 from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import current_runtime, ready_runtime
-from django_throttlekit.web import lifecycle, responses, settlement
+from django_throttlekit.runtime.lifetime import current_runtime, ready_runtime
+from django_throttlekit.web import lifecycle, responses, settlement, waits
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.headers import retry_after
 from django_throttlekit.web.state import RequestState, enter, state_of
@@ -71,7 +72,7 @@ def apply(
         setattr(view, _REFUSED, True)
         wrap_on_instance(view, "handle_exception", partial(_answer, state, refusal))
     if responses.status_of(refusal) != 429:
-        raise _exception(refusal)
+        raise _exception(refusal, outcome)
     return refusal
 
 
@@ -106,16 +107,43 @@ def _handle_exception(
     state, opened = enter(current_runtime(), plain_request(view.request))
     if opened:
         wrap_on_instance(view, "finalize_response", partial(_finalize, state))
-    theirs = _exception(state.add_raised(error)) if isinstance(error, RateLimited) else error
+    theirs: Exception = error
+    if isinstance(error, RateLimited):
+        theirs = _exception(state.add_raised(error), error.outcome)
     state.throttled, state.refusal_response = True, handle(view, theirs)
     return state.refusal_response
 
 
-def _exception(refusal: Violation) -> exceptions.APIException:
-    status = responses.status_of(refusal)
+def _exception(refusal: Violation, outcome: Outcome) -> exceptions.APIException:
+    status, detail = responses.status_of(refusal), _detail(refusal, outcome)
     if status == 429:
-        return exceptions.Throttled(retry_after(refusal.decision.retry_after))
-    return exceptions.PermissionDenied() if status == 403 else StoreUnavailable()
+        return _reworded(exceptions.Throttled(retry_after(refusal.decision.retry_after)), detail)
+    if refusal.kind == "shed":
+        return StoreUnavailable(detail or None, "overloaded")
+    return {400: exceptions.ParseError, 403: exceptions.PermissionDenied, 503: StoreUnavailable}[
+        status
+    ]()
+
+
+def _detail(refusal: Violation, outcome: Outcome) -> str:
+    """The policy's message or, of several limits, which one refused. Blank for DRF's own words."""
+    seconds, applied = refusal.decision.retry_after, refusal.applied
+    shows_numbers = applied and applied.policy.parsed["headers"]
+    if refusal.message or not (
+        len(outcome.shown) > 1 and refusal.over and seconds and shows_numbers
+    ):
+        return refusal.message
+    limit = refusal.over[0].charge.limit
+    rate = _("%d at once") % limit.quota if limit.slots else Rate(limit.quota, limit.window)
+    sentence = _('Request was throttled by the limit "%(name)s" (%(rate)s). Try again in %(wait)s.')
+    return sentence % {"name": limit.label, "rate": rate, "wait": waits.length(seconds)}
+
+
+def _reworded(error: exceptions.Throttled, detail: str) -> exceptions.Throttled:
+    """Replace DRF's usual words, but not those that a view's `throttled()` has chosen."""
+    if detail and str(error.detail).startswith(str(exceptions.Throttled.default_detail)):
+        error.detail = exceptions.ErrorDetail(detail, error.default_code)
+    return error
 
 
 def _answer(
@@ -129,6 +157,8 @@ def _answer(
             return lifecycle.refuse(state, refusal)
         except Exception as raised:  # DENIED_VIEW may raise for the project's exception handler
             error = raised
+    elif isinstance(error, exceptions.Throttled):
+        _reworded(error, _detail(refusal, state.outcome))
     state.refusal_response = handle(error)
     return state.refusal_response
 

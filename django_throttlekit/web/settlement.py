@@ -65,7 +65,14 @@ async def asettle(state: RequestState, response: HttpResponseBase | None) -> Non
 
 def is_due(state: RequestState, response: HttpResponseBase | None) -> bool:
     """Whether there may be anything to settle. Most requests have nothing."""
-    return bool(state.reservations) or getattr(response, "status_code", 0) in _BEFORE_REDIRECT
+    return (
+        bool(state.reservations or _is_shed(state))
+        or getattr(response, "status_code", 0) in _BEFORE_REDIRECT
+    )
+
+
+def _is_shed(state: RequestState) -> bool:
+    return state.refusal is not None and state.refusal.kind == "shed"
 
 
 def awaits_response(state: RequestState) -> bool:
@@ -111,6 +118,7 @@ def _waits_for_rendering(state: RequestState, response: SimpleTemplateResponse) 
         return True
     # With no resolver match, a test has called the view itself, and may never render the answer.
     holds = awaits_response(state) or any(each.holds_slots for each in state.reservations)
+    holds = holds or any(one.plan for one in state.outcome.applied)  # rendering may yet fail
     return holds and state.request.resolver_match is not None
 
 
@@ -120,14 +128,17 @@ def _refunds(state: RequestState, response: HttpResponseBase | None) -> dict[str
         return {}
     cancelled = response is None and state.raised is None
     answer = response if response is not None else HttpResponse(status=_status(state.raised))
-    redirected = answer.status_code in _BEFORE_REDIRECT and only_redirects(state.request, answer)
+    is_free = _is_shed(state) or (
+        answer.status_code in _BEFORE_REDIRECT and only_redirects(state.request, answer)
+    )
+    crashed = answer.status_code >= 500
     refused = (
         answer.status_code == 429
         or was_refused(state, answer)
         or type(state.raised).__name__ == "Ratelimited"  # django-ratelimit's, which is a 403
     )
 
-    if not (refused or redirected or awaits_response(state)):  # the usual end of a quota's request
+    if not (refused or is_free or crashed or awaits_response(state)):  # the usual end
         state.judged = True
         return {}
 
@@ -146,13 +157,17 @@ def _refunds(state: RequestState, response: HttpResponseBase | None) -> dict[str
 
     applied = state.outcome.applied
     verdicts = {one.policy: counts(one.policy) for one in applied}
-    if redirected:
+    # A paying customer is not billed for our own failure, unless `count_if` says so.
+    billed = {each.name for each in verdicts if each.plan and not each.count_if}
+    if is_free:
         state.reserve_all()
     refunds = {
         charge.key: 0
         for reservation in state.reservations
         for charge in reservation.charges
-        if redirected or goes_back(charge, applied, verdicts.__getitem__, refused)
+        if is_free
+        or goes_back(charge, applied, verdicts.__getitem__, refused)
+        or (crashed and charge.limit.is_quota and charge.limit.policy in billed)
     }
     state.judged, state.settled = True, {**state.settled, **refunds}
     return refunds

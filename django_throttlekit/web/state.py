@@ -14,7 +14,7 @@ from django_throttlekit.engine.judge import shown
 from django_throttlekit.engine.outcome import NO_OUTCOME, Outcome, RateLimited, Violation
 from django_throttlekit.engine.reservation import Costs, Reservation, needs_settling
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.runtime import Runtime
+from django_throttlekit.runtime.process import Runtime
 
 ATTRIBUTE = "_throttlekit"
 

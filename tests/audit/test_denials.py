@@ -13,7 +13,8 @@ from django_throttlekit.audit import denial_buffer, denial_search
 from django_throttlekit.core.clock import moment
 from django_throttlekit.drf import PolicyThrottle
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.runtime import current_runtime, database
+from django_throttlekit.runtime import database
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.runtime.writer import BackgroundWriter
 from django_throttlekit.signals import request_denied
 from django_throttlekit.stores import base

@@ -15,7 +15,7 @@ from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.models import Denial, DenialSummary, PolicyTotal
 from django_throttlekit.policies import inventory
-from django_throttlekit.runtime import current_runtime, discard_runtime
+from django_throttlekit.runtime.lifetime import current_runtime, discard_runtime
 from tests.project.views import ok
 from tests.support import statuses
 from tests.support.servers import wait_for

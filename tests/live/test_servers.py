@@ -178,7 +178,7 @@ def test_a_locked_audit_table_costs_a_host_one_connection_and_loses_nothing(requ
             name,
         )
         changed = site.shell(
-            "from django_throttlekit.runtime import current_runtime\n"
+            "from django_throttlekit.runtime.lifetime import current_runtime\n"
             "load = current_runtime().loader.load; first = load(); same = load() is first\n"
             "Override.objects.update(action='allow')\n"
             "print(same, first.overrides.blocks_everywhere, load().overrides.blocks_everywhere)"

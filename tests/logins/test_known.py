@@ -25,7 +25,7 @@ from django_throttlekit.logins.browsers import COOKIE, MAX_PASSES
 from django_throttlekit.models import Denial, Override, StoredPolicy
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.limits import fingerprint
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from tests.logins import views
 from tests.logins.conftest import ELSEWHERE, GUARD, HOME, RIGHT, attempt, attempts, spread
 

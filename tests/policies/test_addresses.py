@@ -1,7 +1,7 @@
 import pytest
 
 from django_throttlekit.models import Override
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import targets
 from tests.support import statuses
 

@@ -165,7 +165,7 @@ def test_rate_and_cost_may_depend_on_the_request(mount, web):
     mount(a=limit(ok))
     assert statuses(web, "/a/?cost=9", 3) == [200] * 3
     assert statuses(web, "/a/?rate=5/h&cost=2", 3) == [200, 200, 429]
-    assert statuses(web, "/a/?rate=5/h&cost=-9", 2) == [200, 429]  # a bad cost counts as 1
+    assert statuses(web, "/a/?rate=5/h&cost=-9", 2) == [400, 400]
 
 
 def test_the_body_and_session_are_left_alone_unless_a_policy_needs_them(configure, mount, client):

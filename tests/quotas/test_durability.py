@@ -8,7 +8,8 @@ from django.db import connection
 
 from django_throttlekit import Policy, RateLimited, limiter, ratelimit
 from django_throttlekit.models import QuotaUsage
-from django_throttlekit.runtime import current_runtime, discard_runtime, testparts
+from django_throttlekit.runtime import testparts
+from django_throttlekit.runtime.lifetime import current_runtime, discard_runtime
 from django_throttlekit.stores import selection
 from django_throttlekit.stores.base import Busy
 from django_throttlekit.stores.failover import breaker

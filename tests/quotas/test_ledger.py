@@ -24,8 +24,8 @@ from django_throttlekit.quotas import ledger as ledger_module
 from django_throttlekit.quotas.entries import ChargeRecord
 from django_throttlekit.quotas.ledger import Ledger
 from django_throttlekit.quotas.thresholds import Announcer
-from django_throttlekit.runtime import current_runtime, ready_runtime
 from django_throttlekit.runtime.database import writing
+from django_throttlekit.runtime.lifetime import current_runtime, ready_runtime
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.signals import threshold_reached
 from django_throttlekit.stores.failover.failover import Failover

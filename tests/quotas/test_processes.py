@@ -9,7 +9,8 @@ from django.db import OperationalError
 from django_throttlekit import Policy, limiter
 from django_throttlekit.models import QuotaUsage
 from django_throttlekit.quotas.ledger import Ledger
-from django_throttlekit.runtime import current_runtime, writer
+from django_throttlekit.runtime import writer
+from django_throttlekit.runtime.lifetime import current_runtime
 from tests.support.site import Site
 
 MONTH = Policy("month", "10/month")

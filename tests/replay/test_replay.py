@@ -19,7 +19,7 @@ from django_throttlekit.models import Denial, StoredPolicy
 from django_throttlekit.replay import counters
 from django_throttlekit.replay.formats import JSON_NAMES, parse
 from django_throttlekit.replay.tally import Tally
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from tests.conftest import START
 from tests.project.views import ok
 from tests.support.logs import (

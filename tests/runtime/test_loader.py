@@ -14,7 +14,8 @@ from django.db import connections, transaction
 from django_throttlekit.core.clock import moment
 from django_throttlekit.models import Counter, Override, StoredPolicy
 from django_throttlekit.overrides.index import Rule
-from django_throttlekit.runtime import config_reader, current_runtime, loader
+from django_throttlekit.runtime import config_reader, loader
+from django_throttlekit.runtime.lifetime import current_runtime
 from tests.support import statuses
 from tests.support.servers import wait_for
 

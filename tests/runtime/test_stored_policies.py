@@ -10,7 +10,7 @@ from rest_framework.authtoken.models import Token
 from django_throttlekit import Policy, limiter, ratelimit
 from django_throttlekit.core.clock import moment
 from django_throttlekit.models import Denial, Override, StoredPolicy
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import targets
 from tests.project.views import Api, ok
 from tests.support import left, statuses

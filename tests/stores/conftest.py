@@ -2,7 +2,8 @@ import pytest
 from django.db import connections
 
 from django_throttlekit.models import LedgerMark, QuotaUsage
-from django_throttlekit.runtime import current_runtime, testparts
+from django_throttlekit.runtime import testparts
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.stores import selection
 from django_throttlekit.testing import isolated
 from tests.support.mariadb import mariadb  # noqa: F401

@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync
 
 from django_throttlekit import Policy, limiter
 from django_throttlekit.models import Denial
-from django_throttlekit.runtime import current_runtime, discard_runtime
+from django_throttlekit.runtime.lifetime import current_runtime, discard_runtime
 from django_throttlekit.stores.failover import breaker, denial_cache
 from django_throttlekit.testing import isolated, manual_clock
 from tests.support import statuses

@@ -8,7 +8,7 @@ from django_throttlekit import Policy, RateLimited, limiter
 from django_throttlekit.core.types import Algorithm, Charge, Op
 from django_throttlekit.models import QuotaUsage
 from django_throttlekit.policies.subjects import opaque
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 
 pytestmark = pytest.mark.django_db
 DAILY = Policy("p", "10/day", algorithm="calendar")

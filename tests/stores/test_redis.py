@@ -13,7 +13,7 @@ from django.test import Client
 from django_throttlekit import Policy, limiter, ratelimit
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.policies.options import ALGORITHM_NAMES
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.stores.failover import breaker
 from django_throttlekit.stores.memory import MemoryStore
 from tests.project.views import ok

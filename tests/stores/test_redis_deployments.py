@@ -332,7 +332,7 @@ GREENLETS = """
 import sys
 import gevent.monkey; gevent.monkey.patch_all()
 from django_throttlekit import Policy, limiter
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 import django, gevent
 from django.conf import settings
 cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": sys.argv[1]}

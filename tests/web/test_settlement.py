@@ -14,7 +14,7 @@ from rest_framework.decorators import api_view, throttle_classes
 
 from django_throttlekit import ratelimit
 from django_throttlekit.drf import PolicyThrottle
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from tests.project.views import aok, ok
 from tests.support import left, statuses
 

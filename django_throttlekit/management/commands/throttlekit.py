@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.management import subcommands
 from django_throttlekit.management.base import Subcommand
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.stores.embedded import EmbeddedStore
 
 

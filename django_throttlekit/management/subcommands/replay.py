@@ -14,7 +14,7 @@ from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.replay import logs, report
 from django_throttlekit.replay.run import Replay
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 
 TRIAL_OPTIONS = (
     "rate",

@@ -13,7 +13,7 @@ from django_throttlekit.policies import inventory
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.routing import Router
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web.urls import bindings_at, middleware_position, resolve, routes
 
 MIDDLEWARE = "django_throttlekit.middleware.RateLimitMiddleware"

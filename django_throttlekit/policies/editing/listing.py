@@ -27,7 +27,7 @@ from django_throttlekit.policies.editing.policy_text import written
 from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Row, Snapshot, apply_row
-from django_throttlekit.runtime import current_runtime
+from django_throttlekit.runtime.lifetime import current_runtime
 
 SOURCES = {
     "settings": gettext_lazy("settings"),

@@ -15,8 +15,8 @@ from django_throttlekit.policies.editing.policy_text import same
 from django_throttlekit.policies.options import LIMITS, STORED
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Row, apply_row
-from django_throttlekit.runtime import current_runtime
 from django_throttlekit.runtime.edit_lock import edit_lock
+from django_throttlekit.runtime.lifetime import current_runtime
 
 
 def revise(row: Row, edits: Mapping[str, str], *, blank_removes: bool) -> Row:
