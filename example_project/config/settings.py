@@ -46,6 +46,8 @@ THROTTLEKIT = {
     "POLICIES": {
         "site": {"rate": "300/min", "paths": ["/*"], "exclude": ["/healthz", "/static/*", "books"]},
         "bad-tokens": {"rate": "50/h", "paths": ["/api/*"], "count_if": [401]},
+        # A real site would ban for a day. This ban is short, because the one banned is you.
+        "probes": {"rate": "2/15s", "paths": ["/.env", "/wp-login.php"], "ban": "15s"},
         "api": {"key": "user", "plan": "library.plans.api_plan"},
         "words": {"key": "user", "plan": "library.plans.reading_plan"},
         "stricter-site": {

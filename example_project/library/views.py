@@ -47,7 +47,7 @@ def read(request: HttpRequest) -> StreamingHttpResponse:
     return StreamingHttpResponse(words(), content_type="text/plain; charset=utf-8")
 
 
-@ratelimit("5/10s", group="suggest")
+@ratelimit("5/10s", tiers={"user": "10/10s"}, group="suggest")
 def suggest(request: HttpRequest) -> HttpResponse:
     return JsonResponse(random.choice(BOOKS))
 

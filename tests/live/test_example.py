@@ -8,7 +8,8 @@ import urllib3
 from playwright.sync_api import expect
 
 from django_throttlekit import Policy, limiter
-from tests.live.test_browser import browser, page  # noqa: F401 (fixtures)
+from tests.live.test_browser import browser, page, shoot  # noqa: F401 (fixtures)
+from tests.support.servers import wait_for
 from tests.support.site import Example
 
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -84,6 +85,8 @@ def test_a_members_meters_follow_the_plan_and_the_stream(page):  # noqa: F811
             page.get_by_label("Username").fill(name)
             page.get_by_label("Password").fill(password)
             page.get_by_role("button", name="Sign in").click()
+            page.get_by_role("button", name="Suggest a book").click()
+            expect(page.locator("section").first).to_contain_text(re.compile("[89] of 10 left"))
             search, api, stream, usage = (page.locator("section").nth(n) for n in range(1, 5))
             search.get_by_role("button").click()
             expect(search).to_contain_text(re.compile(r"[67] of 8 left"))
@@ -94,3 +97,25 @@ def test_a_members_meters_follow_the_plan_and_the_stream(page):  # noqa: F811
             expect(usage).not_to_contain_text(re.compile(rf"\b0 of {budget:,}"), timeout=20_000)
             words = len(stream.locator("pre").inner_text().split()) - 1  # less the status
             expect(usage).to_contain_text(f"{words} of {budget:,}")
+            page.set_viewport_size({"width": 360, "height": 800})
+            shoot(page, f"example-360-{name}")
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_visitor_who_acts_like_a_scanner_is_banned_and_told_the_wait_in_words(page):  # noqa: F811
+    with Example(workers=1) as site:
+        page.goto(f"http://127.0.0.1:{site.port}/")
+        scanner, other = page.locator("#ban"), page.locator("section").first
+        for text in "1 of 2 left", "0 of 2 left", "Refused":
+            scanner.get_by_role("button").click()
+            expect(scanner.locator("output")).to_contain_text(text)
+        wait_for(lambda: site.request("/healthz").status == 429, 3)
+        other.get_by_role("button").click()
+        expect(other.locator("output")).to_have_text(re.compile(r"Try again in 1?\d seconds"))
+        shoot(page, "example-ban")
+        assert page.evaluate("[1, 300, 43200, 1252849].map(inWords)") == [
+            "in 1 second",
+            "in 5 minutes",
+            "in 12 hours",
+            "in 15 days",
+        ]
