@@ -15,26 +15,24 @@ _BODY = Struct("<3Q")
 def penalty_take(state: State, now: int, limit: Limit, offended: bool) -> Taken:
     """Serve a penalty, or start one if a rate of its policy is over, which `offended` says.
 
-    A penalty that is being served shrinks if the policy's is shortened, and never grows.
+    A sentence that is being served shrinks if the policy's penalty is shortened. Its new end is
+    stored, so that it does not grow again with the penalty.
     """
     expires, body = state
     lengths = limit.steps or (limit.window,)
     last, step = len(lengths) - 1, 0
 
-    def serve(step: int, end: int) -> Taken:
-        return end, 0, end, (end + DAY if last else end, _BODY.pack(now, end, step))
+    def serve(began: int, end: int, step: int) -> Taken:
+        return end, 0, end, (end + DAY if last else end, _BODY.pack(began, end, step))
 
     if len(body) == _BODY.size:
-        began, end, served = _BODY.unpack(body)
-        end = min(end, began + lengths[min(served, last)], expires)
+        began, stored_end, served = _BODY.unpack(body)
+        end = min(stored_end, began + lengths[min(served, last)], expires)
         if now < end:
-            return end, 0, end, None
+            return serve(began, end, served) if end < stored_end else (end, 0, end, None)
         if now < end + DAY:
             step = min(served + 1, last)
     elif body:
-        return (
-            serve(0, now + lengths[0])
-            if expires > now + lengths[0]
-            else (expires, 0, expires, None)
-        )
-    return serve(step, now + lengths[step]) if offended else (now, 0, now, None)
+        end = now + lengths[0]
+        return serve(now, end, 0) if end < expires else (expires, 0, expires, None)
+    return serve(now, now + lengths[step], step) if offended else (now, 0, now, None)

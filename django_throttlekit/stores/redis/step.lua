@@ -81,20 +81,21 @@ local function build()
         if following == details then return window end
         return (unpack('<I8', args, details + 8 * min(step, last)))
       end
-      local function serve(step, finish)
-        local body = pack('<I8I8I8', now, finish, step)
+      local function serve(began, finish, step)
+        local body = pack('<I8I8I8', began, finish, step)
         return finish, 0, finish, nil, last > 0 and finish + DAY or finish, body
       end
       if data and #data == 33 then
-        local began, finish, served = unpack('<I8I8I8', data, 10)
-        finish = min(finish, began + length(served), expires)
+        local began, stored_finish, served = unpack('<I8I8I8', data, 10)
+        local finish = min(stored_finish, began + length(served), expires)
+        if now < finish and finish < stored_finish then return serve(began, finish, served) end
         if now < finish then return finish, 0, finish end
         if now < finish + DAY then step = min(served + 1, last) end
       elseif data then
-        if expires > now + length(0) then return serve(0, now + length(0)) end
+        if expires > now + length(0) then return serve(now, now + length(0), 0) end
         return expires, 0, expires
       end
-      if offence then return serve(step, now + length(step)) end
+      if offence then return serve(now, now + length(step), step) end
       return now, 0, now
     end
   end
