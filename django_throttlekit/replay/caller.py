@@ -12,8 +12,11 @@ from django_throttlekit.replay.formats import Entry
 from django_throttlekit.web import urls
 
 
-def undecidable(policy: Policy) -> str | None:
-    """Why a log cannot decide a policy, or None if it can."""
+def undecidable(policy: Policy, missing_header: str = "") -> str | None:
+    """Why a log cannot decide a policy, or None if it can.
+
+    `missing_header` is the header that gives the client's address, if the log lacks it.
+    """
     if policy.plan:
         return _("a log does not say which plan a client was on")
     for key in policy.keys:
@@ -27,6 +30,15 @@ def undecidable(policy: Policy) -> str | None:
             _("a log does not say which logins failed"),
         ),
         (policy.concurrency, _("a log does not say which requests overlapped")),
+        (policy.parsed["max_wait"], _("a log does not say how long a request waited for a worker")),
+        (
+            missing_header and any(key.kind == "ip" for key in policy.keys),
+            _(
+                "this log lacks the header %s, which gives the client's address. Log it, or pass "
+                "--logged-address if each line's address is the client's own"
+            )
+            % missing_header,
+        ),
     ]
     return next((reason for holds, reason in reasons if holds), None)
 
@@ -37,9 +49,11 @@ class LogCaller(Caller):
     def __init__(self, addressing: Addressing, entry: Entry) -> None:
         self.addressing, self.method, self._entry = addressing, entry.method, entry
         meta = {"REMOTE_ADDR": entry.peer}
-        if entry.forwarded not in (None, "", "-"):
+        if entry.forwarded and addressing.header == "HTTP_X_FORWARDED_FOR":
             # The log is the proxy's own, so add its peer, as it did before Django saw the header.
-            meta["HTTP_X_FORWARDED_FOR"] = f"{entry.forwarded}, {entry.peer}"
+            meta[addressing.header] = f"{entry.forwarded}, {entry.peer}"
+        elif entry.forwarded:
+            meta[addressing.header] = entry.forwarded
         self.client = addressing.client(meta)
 
     def value(self, key: Key) -> object:

@@ -1,4 +1,4 @@
-"""Reads one line of an access log: combined, AWS ALB or JSON, behind any prefix."""
+"""Reads one line of an access log: combined, AWS ALB, JSON or Caddy's console, after any prefix."""
 
 import json
 import re
@@ -26,6 +26,8 @@ _ALB = re.compile(
     r"(\d{4}-\d\d-\d\dT[\d:.]++Z) \S++ (\S+):\d++ (?:\S++ ){4}(\d{3}) (?:\S++ ){3}"
     rf'"{_REQUEST}"(?:{_QUOTED})?'
 )
+# In Caddy's console format, the time, the level and the logger stand before the JSON.
+_CADDY_CONSOLE = re.compile(r"((?:[\d/]{10} )?\S+(?: [+-]\d{4})?)\s+[A-Za-z]+\s+(http\.\S+)")
 _REQUEST_LINE = re.compile(_REQUEST)
 _ANY_REQUEST = re.compile(r'([^"]*+)"[A-Z]++ \S++ HTTP/')
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -35,19 +37,30 @@ _UTF_16 = re.compile(r"(?:[ -~]\0{1,3}){8}")
 _LOCAL_TIME = re.compile(r"(\d\d?)/(\w{3})/(\d{4}):([\d:.]+) *(\S*)")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _EPOCH = re.compile(r"(\d{10})(?:\.?(\d{1,3})[\d.]*)?")  # seconds, or any finer unit
+_CADDY_WALL_TIME = re.compile(r"(\d{4})/(\d\d)/(\d\d) ([\d:.]+)")  # in UTC, by default
 _LAST_TIME = 10**13
+FORWARDED_FOR = "x_forwarded_for"
 
-# The names that a JSON line may give each field, in order of preference.
+# The names that a JSON line may give each field, in order of preference, as `json_name` has them.
 JSON_NAMES = {
-    "time": ("msec", "time_iso8601", "time_local", "ts", "@timestamp", "timestamp", "time"),
-    "address": ("remote_addr", "remote_ip", "client_ip", "ip"),
-    "method": ("request_method", "method"),
-    "target": ("request_uri", "uri", "path", "url", "request"),
-    "status": ("status", "status_code", "response_status"),
+    "time": (
+        "msec",
+        "time_iso8601",
+        "time_local",
+        "ts",
+        "@timestamp",
+        "timestamp",
+        "startutc",
+        "startlocal",
+        "time",
+    ),
+    "address": ("remote_addr", "remote_ip", "client_ip", "ip", "clientaddr", "clienthost"),
+    "method": ("request_method", "method", "requestmethod"),
+    "target": ("request_uri", "uri", "path", "url", "request", "requestpath"),
+    "status": ("status", "status_code", "response_status", "downstreamstatus"),
     "query": ("args", "query_string"),
-    "referer": ("http_referer", "http_referrer", "referer", "referrer"),
-    "agent": ("http_user_agent", "user_agent"),
-    "forwarded": ("http_x_forwarded_for", "x_forwarded_for"),
+    "referer": ("http_referer", "http_referrer", "referer", "referrer", "request_referer"),
+    "agent": ("http_user_agent", "user_agent", "request_user_agent"),
 }
 # A server may quote a number or not, so numbers are read as text.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=lambda n: f"{float(n):.16g}", strict=False)
@@ -67,17 +80,26 @@ class Entry(NamedTuple):
     status: int
     referer: str | None
     agent: str | None
-    forwarded: str | None  # the X-Forwarded-For that the server received
+    forwarded: str | None  # the header that names the client, as the server received it
 
 
-def parse(line: str) -> Entry | None:
-    """The request in a line, or None if the line is of no known kind."""
+def json_name(name: str) -> str:
+    """A field's or a header's name, in the one spelling that is compared."""
+    return name.lower().replace("-", "_")
+
+
+def parse(line: str, header: str = FORWARDED_FOR) -> Entry | None:
+    """The request in a line, or None if the line is of no known kind.
+
+    `header` is the `json_name` of the header in which proxies name the client.
+    """
     if "\x1b" in line:
         line = _COLOUR.sub("", line)
     if match := _COMBINED.search(line):
-        return _entry(_peer_in(line[: match.start()]), *_fields(match))
+        entry = _entry(_peer_in(line[: match.start()]), *_fields(match))
+        return entry if header == FORWARDED_FOR else entry._replace(forwarded=None)
     if record := _json_in(line):
-        return _from_json(record)
+        return _from_json(record, header)
     if match := _ALB.search(line):
         stamp, client, status, method, target, agent = _fields(match)
         return _entry(_peer(client), stamp, method, target, status, None, agent, None)
@@ -100,7 +122,7 @@ def _entry(
     path, _mark, query = target.partition("?")
     if "://" in path and path[:1] != "/":
         path = "/" + path.split("/", 3)[-1] if path.count("/") > 2 else "/"
-    time = _time(stamp)
+    time, forwarded = _time(stamp), None if forwarded in ("", "-") else forwarded
     return Entry(
         time, peer, method.upper(), unquote(path), query, int(status), referer, agent, forwarded
     )
@@ -155,7 +177,8 @@ def _time(text: str) -> int:
 def _peer(text: str) -> str | None:
     if text in ("-", "unix:", "@"):
         return ""
-    return None if parse_address(text) is None else text
+    address = parse_address(text)
+    return None if address is None else str(address)  # without its port
 
 
 @lru_cache(4096)
@@ -177,23 +200,29 @@ def _peer_in(head: str) -> str | None:
 
 
 def _json_in(line: str) -> dict[str, object] | None:
+    head, brace, rest = line.partition("{")
     try:
-        record: dict[str, object] = _JSON.decode(line[line.index("{") :])
+        record: dict[str, object] = _JSON.decode(brace + rest) if brace else {}
     except (ValueError, RecursionError):
         return None
+    if record and (match := _CADDY_CONSOLE.search(head[-200:])):
+        return {"ts": match[1], "logger": match[2], **record}
     return record
 
 
-def _from_json(record: dict[str, object]) -> Entry | None:
+def _from_json(record: dict[str, object], header: str) -> Entry | None:
     if isinstance(wrapped := record.get("log"), str):  # by Docker's json-file driver
-        return parse(wrapped.strip(PADDING))
+        return parse(wrapped.strip(PADDING), header)
     # Caddy's error and debug lines repeat a request that has an access line too.
     logger = str(record.get("logger"))
     if logger.startswith("http.") and not logger.startswith("http.log.access"):
         return None
     if isinstance(request := record.get("request"), dict):
         record = {**_caddy_headers(request.get("headers")), **record, **request}
-    texts = {name.lower(): text for name, text in record.items() if text and isinstance(text, str)}
+        record["ts"] = _caddy_time(record.get("ts"))
+    texts = {
+        json_name(name): text for name, text in record.items() if text and isinstance(text, str)
+    }
     found = {
         field: texts[name]
         for field, names in JSON_NAMES.items()
@@ -211,22 +240,35 @@ def _from_json(record: dict[str, object]) -> Entry | None:
     target = found["target"]
     if "?" not in target and found.get("query", "-") != "-":
         target += "?" + found["query"]
+    peer = _peer(found["address"])
+    # nginx names a header after its variable, and Traefik puts "request_" before it.
+    names = f"http_{header}", header, f"request_{header}"
+    forwarded = next((texts[name] for name in names if name in texts), None)
+    if header == FORWARDED_FOR and _peer(texts.get("clienthost", found["address"])) != peer:
+        forwarded = texts["clienthost"]  # Traefik puts that header here, if it was sent
     return _entry(
-        _peer(found["address"]),
+        peer,
         found["time"],
         found["method"],
         target,
         found["status"],
         found.get("referer"),
         found.get("agent"),
-        found.get("forwarded"),
+        forwarded,
     )
+
+
+def _caddy_time(stamp: object) -> object:
+    """Rewrite the two forms of a time that only Caddy has."""
+    if match := _CADDY_WALL_TIME.fullmatch(str(stamp)):
+        return match.expand(r"\1-\2-\3T\4Z")
+    return f"{float(str(stamp)):.16g}" if re.fullmatch(r"\d\.\d+e\+\d+", str(stamp)) else stamp
 
 
 def _caddy_headers(headers: object) -> dict[str, str]:
     """Caddy lists each header's values. Give them the names of nginx's variables."""
     return {
-        "http_" + name.replace("-", "_"): ", ".join(map(str, values))
+        f"http_{name}": ", ".join(map(str, values))
         for name, values in (headers.items() if isinstance(headers, dict) else ())
         if isinstance(values, list)
     }

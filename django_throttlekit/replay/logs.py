@@ -13,7 +13,7 @@ from importlib import import_module
 from django.utils.translation import gettext as _
 
 from django_throttlekit.errors import shown
-from django_throttlekit.replay.formats import PADDING, Entry, Unreadable, parse
+from django_throttlekit.replay.formats import PADDING, Entry, Unreadable, json_name, parse
 
 EXAMPLE = '203.0.113.9 - - [10/Oct/2026:13:55:36 +0000] "GET /api/ HTTP/1.1" 200 512'
 MAX_LINE, _GIVE_UP_AFTER, _NAMED, _PROGRESS_EVERY = 65_536, 10_000, 5, 10_000
@@ -30,10 +30,10 @@ class LogError(ValueError):
 class Reader:
     """The entries of several logs, in order of time. It keeps count of what it could not read."""
 
-    def __init__(
-        self, names: Sequence[str], progress: Callable[[str], None] = lambda text: None
-    ) -> None:
-        self._names, self._progress = names, progress
+    def __init__(self, names: Sequence[str], header: str, progress: Callable[[str], None]) -> None:
+        """`header` is the one in which proxies name the client."""
+        self._names, self._header, self._progress = names, json_name(header), progress
+        self.has_header = False  # whether any line has it. This is known before the first entry
         self.requests = self.unreadable = self.late = 0
         self.first_unreadable: list[str] = []
 
@@ -58,13 +58,14 @@ class Reader:
         examples: dict[str, str] = {}
         for number, line in _lines(name):
             try:
-                entry, reason = parse(line), ""
+                entry, reason = parse(line, self._header), ""
             except Unreadable as error:
                 entry, reason = None, str(error)
             if entry:
                 if not self.requests % _PROGRESS_EVERY:
                     self._progress(_("Read %d requests...") % self.requests)
                 self.requests += 1
+                self.has_header = self.has_header or bool(entry.forwarded)
                 if entry.time > latest:
                     latest = entry.time
                 elif entry.time < latest - _USUAL_DISORDER:
@@ -85,8 +86,8 @@ class Reader:
 
 def _refusal(name: str, reason: str, line: str) -> LogError:
     unknown = _(
-        "it is not an access log in the common or combined format, JSON lines or the format of "
-        "AWS ALB, either plain or compressed with gzip, bzip2 or xz"
+        "it is not an access log in the common or combined format, JSON lines, Caddy's console "
+        "format or that of AWS ALB, either plain or compressed with gzip, bzip2 or xz"
     )
     text = _("Cannot replay %(name)s: %(reason)s. It has %(found)s, not lines like %(example)s.")
     return LogError(

@@ -46,6 +46,12 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
         )
         % policy
     )
+    if policy["ban"] and policy["denied"]:
+        sentence = _(
+            "Going over would also ban a client for %(ban)s. "
+            "No figure here includes the requests that a ban would refuse."
+        )
+        yield "  " + sentence % policy
     if policy["clients"] == 1 and any(_is_local(c["subject"]) for c in policy["worst"]):
         yield "  " + _(
             "One local address made every request. If it is a proxy, replay the proxy's log."

@@ -1,12 +1,12 @@
 """Runs each log entry through the policies that the middleware and its view would apply."""
 
-from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from django.conf import settings
 
 from django_throttlekit.core import clock
+from django_throttlekit.core.rates import short_duration
 from django_throttlekit.core.types import Op
 from django_throttlekit.engine.judge import judge
 from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Planned
@@ -19,6 +19,7 @@ from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.replay.caller import LogCaller, undecidable
 from django_throttlekit.replay.counters import ReplayStore
 from django_throttlekit.replay.formats import Entry
+from django_throttlekit.replay.logs import Reader
 from django_throttlekit.replay.tally import Tally
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
@@ -36,8 +37,14 @@ class _Stage(NamedTuple):
 
 
 class Replay:
-    def __init__(self, runtime: Runtime, snapshot: Snapshot, trial: bool) -> None:
-        """With `trial`, only the snapshot's own policies run, and not those on views."""
+    def __init__(
+        self, runtime: Runtime, snapshot: Snapshot, log: Reader, *, trial: bool, needed_header: str
+    ) -> None:
+        """With `trial`, only the snapshot's own policies run, and not those on views.
+
+        `needed_header` is a header without which the log does not give the clients' addresses.
+        """
+        self._log, self._needed_header = log, needed_header
         self._runtime, self._snapshot, self._trial = runtime, snapshot, trial
         self._clock = clock.ManualClock(0)
         self._store = ReplayStore()
@@ -47,7 +54,7 @@ class Replay:
         self._steady: dict[object, Planned] = {}
         self.first = self.last = 0
 
-    def run(self, entries: Iterable[Entry]) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         policies = (
             list(filter(None, self._snapshot.named.values()))
             if self._trial
@@ -55,21 +62,28 @@ class Replay:
         )
         previous, clock.manual = clock.manual, self._clock
         try:
-            for entry in entries:
+            for entry in self._log:
                 self._take(entry)
             tallied = {repr(policy) for policy in self._tallies}
             return {
                 "policies": [
-                    {"policy": policy.name, "dry_run": policy.dry_run, **tally.summary()}
+                    {
+                        "policy": policy.name,
+                        "dry_run": policy.dry_run,
+                        "ban": _ban(policy),
+                        **tally.summary(),
+                    }
                     for policy, tally in sorted(
                         self._tallies.items(), key=lambda item: item[0].name
                     )
                 ],
                 "undecidable": [
-                    {"policy": p.name, "reason": why} for p in policies if (why := undecidable(p))
+                    {"policy": p.name, "reason": why}
+                    for p in policies
+                    if (why := self._undecidable(p))
                 ],
                 "unmatched": [
-                    p.name for p in policies if repr(p) not in tallied and not undecidable(p)
+                    p.name for p in policies if repr(p) not in tallied and not self._undecidable(p)
                 ],
             }
         finally:
@@ -77,6 +91,9 @@ class Replay:
             self._store.close()
             for tally in self._tallies.values():
                 tally.close()
+
+    def _undecidable(self, policy: Policy) -> str | None:
+        return undecidable(policy, "" if self._log.has_header else self._needed_header)
 
     def _take(self, entry: Entry) -> None:
         self.first, self.last = self.first or entry.time, entry.time
@@ -120,7 +137,7 @@ class Replay:
                 if (
                     policy
                     and policy not in met
-                    and not undecidable(policy)
+                    and not self._undecidable(policy)
                     and method in (policy.methods or [method])
                 ):
                     chosen[policy] = binding
@@ -149,6 +166,12 @@ class Replay:
             rates = [limit for limit in policy.limits if limit.is_rate]
             self._tallies[policy] = Tally(rates, settings.TIME_ZONE)
         return self._tallies[policy]
+
+
+def _ban(policy: Policy) -> str | None:
+    """How long the policy bans for. A quota bans nobody."""
+    has_window = any(limit.is_rate and not limit.is_quota for limit in policy.limits)
+    return short_duration(policy.parsed["ban"]) if policy.parsed["ban"] and has_window else None
 
 
 def _counts(status: int, policy: Policy) -> bool:

@@ -28,8 +28,10 @@ from tests.support.logs import (
     REFERER,
     REQUESTS,
     as_caddy,
+    as_caddy_console,
     as_combined,
     as_nginx_json,
+    as_traefik,
 )
 
 pytestmark = pytest.mark.django_db
@@ -161,7 +163,9 @@ def test_each_format_gives_the_report_of_the_combined_one_however_it_is_saved(re
         assert report(save(data)) == expected, name
 
 
-@pytest.mark.parametrize("write", [as_combined, as_nginx_json, as_caddy])
+@pytest.mark.parametrize(
+    "write", [as_combined, as_nginx_json, as_caddy, as_caddy_console, as_traefik]
+)
 def test_the_referer_and_the_forwarded_header_are_read(write):
     entry = parse(write(REQUEST))
     assert (entry.referer, entry.forwarded) == (REFERER, FORWARDED)
@@ -192,6 +196,7 @@ def test_the_manual_lists_the_names_that_json_may_use():
 def test_a_request_that_caddy_also_logs_as_an_error_counts_once(replay):
     log = ['{"level":"info","ts":1800000000.5,"msg":"serving initial configuration"}']
     log += [as_caddy(REQUEST).replace("log.access", "log.error"), as_caddy(REQUEST)]
+    log += [as_caddy_console(REQUEST).replace("log.access", "log.error")]
     assert replay(log)["requests"] == 1
 
 
@@ -411,3 +416,42 @@ def test_a_log_of_one_local_address_points_to_the_proxy(replay, ip):
     report = replay([line(0, ip)] * 2, arguments="--rate 1/min")
     assert "Would deny 1 of 2" in report
     assert ("One local address" in report) == (ip != "172.217.0.1")
+
+
+CLOUDFLARE = {"TRUSTED_PROXIES": 1, "CLIENT_IP_HEADER": "CF-Connecting-IP"}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda ip: as_caddy(REQUEST).replace('"Referer"', f'"Cf-Connecting-Ip": ["{ip}"], "R"'),
+        lambda ip: as_nginx_json(REQUEST, http_cf_connecting_ip=ip),
+        lambda ip: as_traefik(REQUEST, **{"request_Cf-Connecting-Ip": ip}),
+    ],
+)
+def test_clients_are_told_apart_by_the_header_that_the_site_uses(configure, replay, write):
+    configure(**CLOUDFLARE)
+    log = [write(f"192.0.2.{n}") for n in range(6)]
+    [policy] = replay(log, arguments="--rate 2/min --json")["policies"]
+    assert (policy["clients"], policy["denied"]) == (6, 0)
+
+
+@pytest.mark.parametrize("write", [as_combined, as_caddy, as_traefik])
+def test_a_log_without_that_header_cannot_decide_a_limit_by_address(configure, replay, write):
+    configure(**CLOUDFLARE)
+    log = [write(REQUEST)] * 6
+    said = replay(log, arguments="--rate 2/min")
+    assert "cannot decide trial: this log lacks the header CF-Connecting-IP" in said
+    assert "Would deny" not in said
+    for option in "--logged-address", "--key global":
+        assert "Would deny 4 of 6" in replay(log, arguments=f"--rate 2/min {option}")
+
+
+def test_it_cannot_decide_max_wait_and_says_what_it_leaves_out_of_a_ban(configure, replay):
+    configure(
+        crowd={"max_wait": "200ms", "paths": "/*"},
+        scanners={"rate": "1/min", "ban": "1day", "paths": "/*"},
+    )
+    said = replay([line(0)] * 2, arguments="")
+    assert "cannot decide crowd: a log does not say how long a request waited" in said
+    assert "would also ban a client for 1day. No figure here includes" in said

@@ -75,6 +75,29 @@ def as_caddy(r, ts=None):
     )
 
 
+def as_caddy_console(r, time="{:%Y/%m/%d %H:%M:%S}.250", level="INFO"):
+    fields = json.loads(as_caddy(r))
+    del fields["ts"]
+    logger = fields.pop("logger")
+    return "\t".join([time.format(r.time), level, logger, "handled request", json.dumps(fields)])
+
+
+def as_traefik(r, **changes):
+    fields = {
+        "ClientAddr": f"[{r.ip}]:4431" if ":" in r.ip else f"{r.ip}:4431",
+        "ClientHost": FORWARDED,  # the X-Forwarded-For, if one was sent
+        "DownstreamStatus": r.status,
+        "OriginStatus": 0,
+        "RequestMethod": r.method,
+        "RequestPath": r.target,
+        "StartUTC": f"{r.time:%Y-%m-%dT%H:%M:%S}.000000001Z",
+        "request_Referer": REFERER,
+        "request_User-Agent": r.agent,
+        "time": "2027-01-01T00:00:00Z",
+    }
+    return json.dumps(fields | changes)
+
+
 def as_alb(r):
     time = f"{r.time:%Y-%m-%dT%H:%M:%S.%f}Z"
     return (
@@ -103,6 +126,14 @@ FORMATS = {
     "caddy, nanoseconds": lambda r: as_caddy(r, int(r.time.timestamp()) * 10**9),
     "caddy, exponent": lambda r: as_caddy(r, "TS").replace('"TS"', f"{r.time.timestamp():.9e}"),
     "caddy, rfc3339": lambda r: as_caddy(r, f"{r.time:%Y-%m-%dT%H:%M:%S}.000000001Z"),
+    "caddy, wall time": lambda r: as_caddy(r, f"{r.time:%Y/%m/%d %H:%M:%S}"),
+    "caddy console": as_caddy_console,
+    "caddy console in colour": lambda r: as_caddy_console(r, level="\x1b[34mINFO\x1b[0m"),
+    "caddy console, exponent": lambda r: as_caddy_console(r, f"{r.time.timestamp():.9e}"),
+    "caddy console, common_log": lambda r: as_caddy_console(r, "{:%d/%b/%Y:%H:%M:%S %z}"),
+    "compose, caddy console": _behind("caddy-1  | ", as_caddy_console),
+    "traefik": as_traefik,
+    "traefik, only the host": lambda r: as_traefik(r, ClientAddr=None, ClientHost=r.ip),
     "alb": as_alb,
     "virtual host": _behind("example.com:443 "),
     "virtual host by address": _behind("10.0.0.1:443 "),

@@ -41,6 +41,11 @@ class Command(Subcommand):
             metavar="LOG",
             help=_("a file, plain or compressed, or - for standard input"),
         )
+        parser.add_argument(
+            "--logged-address",
+            action="store_true",
+            help=_("count by each line's own address if the log lacks CLIENT_IP_HEADER"),
+        )
         for option in TRIAL_OPTIONS:
             parser.add_argument(
                 f"--{option.replace('_', '-')}",
@@ -65,10 +70,14 @@ class Command(Subcommand):
                     _("The database cannot be read, so stored policies are left out.")
                 )
                 snapshot = runtime.loader.snapshot
-        reader = logs.Reader(options["logs"], self._progress)
-        replay = Replay(runtime, snapshot, bool(trial))
+        header = runtime.addressing.header.removeprefix("HTTP_")
+        reader = logs.Reader(options["logs"], header, self._progress)
+        # The proxy that writes the log adds its own peer to X-Forwarded-For, so that is not needed.
+        is_needed = header != "X_FORWARDED_FOR" and not options["logged_address"]
+        needed = runtime.config.client_ip_header if is_needed else ""
+        replay = Replay(runtime, snapshot, reader, trial=bool(trial), needed_header=needed)
         try:
-            results = replay.run(reader)
+            results = replay.run()
         except sqlite3.OperationalError as error:
             reason = _("Replay cannot write its temporary files (%s). Set TMPDIR to a larger disk.")
             raise CommandError(reason % error) from error
