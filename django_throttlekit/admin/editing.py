@@ -1,6 +1,6 @@
 """What the forms of policies and of overrides share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from django import forms
@@ -32,6 +32,9 @@ class EditForm(ModelForm):
 
     shown = _Shown(widget=forms.HiddenInput, required=False)
 
+    one_a_line: Collection[str] = ()  # the inputs whose lines are merged one by one
+    _replaces_theirs = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._shown = shown_by(self.data)
@@ -44,25 +47,41 @@ class EditForm(ModelForm):
         return tidy(self.data.get(name, ""))
 
     def _take_in_changes(self) -> list[str]:
-        """Copy others' changes into untouched inputs. Gives the changed names if we edit too."""
+        """Merge what others have saved into the inputs. Gives its names, if this form edits too."""
         shown, present = self._shown, self._present
         theirs = [name for name in present if shown.get(name, present[name]) != present[name]]
         if not theirs:
             return []
+        merged = {name: self._merged(name) for name in theirs}
         data = {key: self.data[key] for key in self.data}
-        data.update({name: present[name] for name in theirs if self._posted(name) == shown[name]})
-        self.data = {**data, "shown": self.initial["shown"]}
+        self.data = {**data, **merged, "shown": self.initial["shown"]}
         return theirs if self._would_change() else []
+
+    def _merged(self, name: str) -> object:
+        """The value for an input that somebody else has changed."""
+        shown, theirs, ours = self._shown[name], self._present[name], self._posted(name)
+        if ours in (shown, theirs):
+            return theirs
+        if name in self.one_a_line:
+            old, their_lines, our_lines = (str(text).splitlines() for text in (shown, theirs, ours))
+            kept = [line for line in their_lines if line in our_lines or line not in old]
+            return "\n".join(kept + [line for line in our_lines if line not in old + their_lines])
+        self._replaces_theirs = True
+        return ours
 
     def _would_change(self) -> bool:
         return any(self._posted(name) != value for name, value in self._present.items())
 
     def _hold_back(self, changes: Iterable[str]) -> None:
-        message = _(
-            "Nothing was saved, because this was changed while you were editing it. "
-            "%s The form now has those changes and yours. Check it, and save again."
-        )
-        self.add_error(None, message % " ".join(changes))
+        sentences = [
+            _("Nothing was saved, because this was changed while you were editing it."),
+            *changes,
+            _("Where you both changed a field, the form has your value, which will replace theirs.")
+            if self._replaces_theirs
+            else _("The form now has those changes and yours."),
+            _("Check it, and save again."),
+        ]
+        self.add_error(None, " ".join(sentences))
 
 
 class EditPage(Page):

@@ -1,8 +1,12 @@
 """Policies: one list of all that are in force, and the pages that change or revert one."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib import admin
+from django.contrib.admin.models import DELETION, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 from django.utils.translation import gettext, ngettext
@@ -13,8 +17,8 @@ from django_throttlekit.admin.policy_form import PolicyForm, stamp
 from django_throttlekit.audit import totals_report
 from django_throttlekit.models import Override, StoredPolicy
 from django_throttlekit.policies import inventory
-from django_throttlekit.policies.editing import listing, policy_edits
-from django_throttlekit.policies.editing.policy_changes import changes, counts_afresh
+from django_throttlekit.policies.editing import listing, policy_edits, sentences
+from django_throttlekit.policies.editing.policy_fields import changes, counts_afresh
 from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
 from django_throttlekit.runtime.edit_lock import edit_lock
@@ -24,6 +28,7 @@ _STATES = {
     "dry_run": _("Dry run"),
     "off": _("Off"),
     "invalid": _("Invalid"),
+    "failing": _("Failing"),
     "idle": _("Matches no URL"),
     "waiting": _("Changes no known policy"),
 }
@@ -54,12 +59,29 @@ def _of_deleting(row: Row) -> list[str]:
     return found
 
 
+def _deleted(row: Row) -> str:
+    done = gettext("Reverted %s.") if _reverting(row.name) else gettext("Deleted %s.")
+    return " ".join([done % row.name, *_of_deleting(row)])
+
+
+def _history(name: str) -> list[LogEntry]:
+    """The policy's history, the oldest first. A revert deletes its row, so it may have had many."""
+    entries = LogEntry.objects.filter(content_type=get_content_type_for_model(StoredPolicy))
+    # MySQL compares names whatever their case.
+    named = entries.filter(object_repr=name).values_list("object_id", "object_repr")
+    rows = {pk for pk, logged_name in named if logged_name == name}
+    rows.update(map(str, StoredPolicy.objects.filter(name=name).values_list("pk", flat=True)))
+    return list(entries.filter(object_id__in=rows).select_related("user").order_by("pk"))
+
+
 def _fieldsets() -> list[Any]:
     """The form's sections. An option that is not placed in one of them comes under "More"."""
     sections: list[tuple[object, list[str]]] = [
         (None, ["name", "enabled", "rate", "tiers", "key", "dry_run"]),
         (_("Where it applies"), ["paths", "views", "exclude", "method"]),
         (_("How it counts"), ["algorithm", "burst", "buckets", "cost", "count_if"]),
+        (_("Under load"), ["concurrency", "max_wait"]),
+        (_("When it refuses"), ["penalty", "ban", "message"]),
     ]
     placed = {name for _title, names in sections for name in names}
     sections.append((_("More"), [name for name in STORED if name not in placed]))
@@ -94,8 +116,7 @@ class StoredPolicyAdmin(EditPage):
         """Open the change page instead if the policy has been stored since the link was made."""
         if request.method != "POST":
             if stored := self._stored(request, request.GET.get("name", "")):
-                name = f"{self.admin_site.name}:{self.opts.app_label}_storedpolicy_change"
-                return HttpResponseRedirect(reverse(name, args=[stored.pk]))
+                return HttpResponseRedirect(self._url("change", stored.pk))
             return super().add_view(request, form_url, extra_context)
         with edit_lock():
             opened = shown_by(request.POST).get("name")
@@ -103,6 +124,31 @@ class StoredPolicyAdmin(EditPage):
             if stored and (opened or stored.stamp == stamp(request.POST, stored.row())):
                 return self.change_view(request, str(stored.pk), form_url, extra_context)
             return super().add_view(request, form_url, extra_context)
+
+    def changeform_view(
+        self, request: HttpRequest, object_id: str | None = None, *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        """Keep what was typed if somebody has reverted or deleted the policy meanwhile."""
+        if not (object_id and "form_id" in request.POST and self.has_add_permission(request)):
+            return super().changeform_view(request, object_id, *args, **kwargs)
+        with edit_lock():
+            if self.get_object(request, object_id):
+                return super().changeform_view(request, object_id, *args, **kwargs)
+            return self.add_view(request, *args, **kwargs)
+
+    def history_view(
+        self, request: HttpRequest, object_id: str, extra_context: Any = None
+    ) -> HttpResponse:
+        stored = self.get_object(request, object_id)
+        entries = _history(stored.name) if stored else []
+        one_page = Paginator(entries, len(entries) + 1).page(1)
+        whole = {"action_list": one_page, "pagination_required": False}
+        return super().history_view(request, object_id, {**whole, **(extra_context or {})})
+
+    def _url(self, page: str, *args: object) -> str:
+        return reverse(
+            f"{self.admin_site.name}:{self.opts.app_label}_storedpolicy_{page}", args=args
+        )
 
     def _stored(self, request: HttpRequest, name: str) -> StoredPolicy | None:
         if not (name.isprintable() and self.has_change_permission(request)):
@@ -126,6 +172,7 @@ class StoredPolicyAdmin(EditPage):
     ) -> Any:
         if name := context["adminform"].form.before.name:
             context["policies"] = [_shown(entry) for entry in listing.listing(name)]
+            context["history"] = _history(name)[::-1]
             context["revert"] = _reverting(name)
             context["show_delete"] = not context["revert"]
             if not context["original"]:
@@ -149,12 +196,12 @@ class StoredPolicyAdmin(EditPage):
             said.append(sentence % followed)
         entries = listing.listing(after.name)
         said += dict.fromkeys(word for entry in entries for word in entry.words)
-        notes = dict.fromkeys(note for entry in entries for note in entry.notes)
+        notes = [note for entry in entries for note in entry.notes]
         if counts_afresh(before, after):
-            notes[gettext("What clients have spent is counted afresh where this changed it.")] = (
-                None
+            notes.append(
+                gettext("What clients have spent is counted afresh where this changed it.")
             )
-        self.report(request, " ".join(said), notes)
+        self.report(request, " ".join(said), dict.fromkeys(notes))
 
     def construct_change_message(
         self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
@@ -165,7 +212,7 @@ class StoredPolicyAdmin(EditPage):
         if obj.pk:
             return super().response_add(request, obj, *args, **kwargs)
         if "_continue" in request.POST:
-            return HttpResponseRedirect(request.get_full_path())
+            return HttpResponseRedirect(f"{self._url('add')}?{urlencode({'name': obj.name})}")
         return self.response_post_save_add(request, obj)
 
     def render_delete_form(self, request: HttpRequest, context: dict[str, Any]) -> Any:
@@ -175,7 +222,12 @@ class StoredPolicyAdmin(EditPage):
         context["title"] = revert or gettext("Delete policy")
         return super().render_delete_form(request, context)
 
+    def log_deletions(self, request: Any, queryset: Any) -> Any:
+        [stored] = queryset  # the list has no action that deletes several
+        message = _deleted(stored.row())
+        return LogEntry.objects.log_actions(request.user.pk, queryset, DELETION, message)
+
     def delete_model(self, request: HttpRequest, obj: Any) -> None:
-        done = gettext("Reverted %s.") if _reverting(obj.name) else gettext("Deleted %s.")
-        self.report(request, " ".join([done % obj.name, *_of_deleting(obj.row())]))
+        self.report(request, _deleted(obj.row()))
+        sentences.cut_short(obj.row(), Row(obj.name, True, {}))
         super().delete_model(request, obj)

@@ -11,8 +11,7 @@ from django.utils.translation import gettext
 
 from django_throttlekit.admin.editing import EditForm
 from django_throttlekit.policies.editing import lint, listing, policy_edits
-from django_throttlekit.policies.editing.policy_changes import difference
-from django_throttlekit.policies.editing.policy_fields import Field, fields
+from django_throttlekit.policies.editing.policy_fields import Field, difference, fields
 from django_throttlekit.policies.editing.policy_text import tidy
 from django_throttlekit.policies.options import STORED, Option
 from django_throttlekit.policies.snapshot import Row
@@ -38,6 +37,7 @@ def stamp(data: Mapping[str, Any], row: Row) -> str:
 class _PolicyForm(EditForm):
     form_id = forms.CharField(widget=forms.HiddenInput, required=False)
 
+    one_a_line = [name for name, option in STORED.items() if option.one_a_line]
     may_add = False  # whether the operator has the permission
     before: Row
     after: Row  # set once the form is valid
@@ -59,8 +59,11 @@ class _PolicyForm(EditForm):
         self.initial["form_id"] = secrets.token_hex(16)
         if self.before.name:
             self._show()
+        self._was_deleted = bool(self._shown) and not self.before.name
+        if self._was_deleted:  # what was typed stays, as the form of a new policy
+            self.data = {key: self.data[key] for key in self.data if key != "shown"}
         is_own = self._shown and self.instance.stamp == stamp(self.data, self.before)
-        self._conflict = [] if is_own else self._take_in_changes()
+        self._conflict = [] if is_own or self._was_deleted else self._take_in_changes()
 
     def _describe(self, option: str, field: Field) -> None:
         """Mark a field with its source, and lock it if only code can change it."""
@@ -93,12 +96,18 @@ class _PolicyForm(EditForm):
     def clean(self) -> Any:
         super().clean()  # makes Django check that the name is unique
         data = self.cleaned_data
+        if self._was_deleted:
+            reason = gettext(
+                "Nothing was saved, because this policy was deleted while you were editing it. "
+                "To add it anew, save again."
+            )
+            self.add_error(None, reason)
         if self._conflict:
             shown, present = self._shown, self._present
             self._hold_back(s for n in self._conflict for s in difference(n, shown[n], present[n]))
         typed = {option: tidy(data[option]) for option in STORED if option in data}
         edits = {option: text for option, text in typed.items() if text != self._present[option]}
-        if "name" in data and (reason := self._wrong_name(data["name"], edits)):
+        if "name" in data and (reason := self._wrong_name(data["name"])):
             self.add_error("name", reason)
         name = data.get("name") or self.before.name or "*"
         row = Row(name, data.get("enabled", True), self.before.options)
@@ -111,7 +120,7 @@ class _PolicyForm(EditForm):
         # The options are text here. `after` has them as they are stored.
         return {key: data[key] for key in ("name", "enabled") if key in data}
 
-    def _wrong_name(self, name: str, edits: Mapping[str, str]) -> str:
+    def _wrong_name(self, name: str) -> str:
         old, known = self.before.name, listing.names()
         if name == old:
             return ""
@@ -119,16 +128,16 @@ class _PolicyForm(EditForm):
             return gettext("Settings or code give this policy its name, so it cannot change here.")
         if old in (named := lint.Urls().named):
             return gettext("A view applies the policy %s by name, so it must keep it.") % old
-        for other in known - {old} if name not in known else ():
-            if other.casefold() == name.casefold():
-                return gettext("There is a policy named %s. Open it, or use another name.") % other
+        alike = [other for other in known - {old} if other.casefold() == name.casefold()]
+        # A stored policy may take a declared one's name, to follow a rename in settings or code.
+        if (alike and name not in known) or (listing.bases(name) and not old):
+            reason = gettext("There is a policy named %s. Open it, or use another name.")
+            return reason % (name if name in known else alike[0])
         if not self.may_add and (listing.bases(name) or name in named):
             reason = gettext("This would change the policy %s, which takes the permission to add.")
             return reason % name
         for option, field in fields(Row(name, True, {})).items():
-            dropped = set(field.text.splitlines()) - set(edits.get(option, field.text).splitlines())
-            unseen = not old and dropped and STORED[option].one_a_line
-            if unseen or (field.locked and option in self.before.options):
+            if field.locked and option in self.before.options:
                 reason = gettext(
                     "There is a policy named %(name)s, and this would replace its %(option)s. "
                     "Open it from the list, or use another name."

@@ -95,7 +95,7 @@ def _middleware(config: conf.Config) -> Iterator[ConfigError]:
         yield ConfigError("W008", f"MIDDLEWARE[{ours}]", MIDDLEWARE, reason)
 
 
-def unknown_views(policy: Policy, urls: list[Route]) -> Iterator[ConfigError]:
+def _unknown_views(policy: Policy, urls: list[Route]) -> Iterator[ConfigError]:
     names = sorted({route.name for route in urls})
     excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
     for option, patterns in ("views", policy.views), ("exclude", excluded):
@@ -107,7 +107,7 @@ def unknown_views(policy: Policy, urls: list[Route]) -> Iterator[ConfigError]:
 
 def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     for policy in config.policies.values():
-        yield from unknown_views(policy, urls)
+        yield from _unknown_views(policy, urls)
 
     per_user = Router((p, Binding(p)) for p in config.policies.values() if p.needs_user)
     for route in urls:

@@ -107,15 +107,31 @@ def parse_rates(value: object) -> tuple[Rate, ...]:
 
 def parse_duration(value: object) -> int:
     """Read "30min", "1h 30min", a number of seconds or a timedelta, as milliseconds."""
+    length, *others = parse_durations(value)
+    if others:
+        raise ValueError(_('Give one duration, with its largest unit first, as in "1h 30min".'))
+    return length
+
+
+def parse_durations(value: object) -> list[int]:
+    """Read durations with only spaces between them, such as "15min 1h 30min 1day".
+
+    A part with a smaller unit than the part before it continues that duration.
+    """
     if isinstance(value, timedelta):
         value = f"{value // timedelta(milliseconds=1)}ms"
-    text = "".join(_tidy(str(value)).split())
-    if not re.fullmatch(r"[0-9]+|([0-9]+[a-z]+)+", text):
+    text = _tidy(str(value)).strip()
+    if not re.fullmatch(r"[0-9\s]+|([0-9]+\s*[a-z]+\s*)+", text):
         raise ValueError(_('Write a duration in whole units, such as "30min" or "1h 30min".'))
-    parts = [_window(*part) for part in re.findall(r"([0-9]+)([a-z]*)", text)]
-    if any(map(is_period, parts)):
-        raise ValueError(_('Months and years differ in length. Write days, such as "30d".'))
-    return _bounded(sum(parts))
+    lengths, previous_unit = [], 0
+    for many, spelling in re.findall(r"([0-9]+)\s*([a-z]*)", text):
+        if is_period(unit := _window("1", spelling)):
+            raise ValueError(_('Months and years differ in length. Write days, such as "30d".'))
+        if unit >= previous_unit:
+            lengths.append(0)
+        lengths[-1] += int(many) * unit
+        previous_unit = unit
+    return list(map(_bounded, lengths))
 
 
 def _tidy(text: str) -> str:

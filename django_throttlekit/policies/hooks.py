@@ -4,14 +4,16 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
 from django.utils.module_loading import import_string
 
+from django_throttlekit.core import clock
 from django_throttlekit.errors import ConfigError, log_seldom
 
 T = TypeVar("T")
+_MAX_FAILURES = 1000  # code may name a policy after each customer
 
 
 class HookFailed(Exception):
@@ -25,6 +27,15 @@ class NeedsUser(BaseException):
     """
 
 
+class Failure(NamedTuple):
+    """The last time that a callable failed for a policy, for the admin to show."""
+
+    time: int
+    # The class of an exception that the callable raised. Its text is not kept: it may hold a key.
+    raised: str
+    unusable: str  # why the callable's answer was refused, if it gave one
+
+
 def is_hook(value: object) -> bool:
     if isinstance(value, str):
         return bool(re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", value.strip()))
@@ -36,6 +47,7 @@ class Hook:
 
     def __init__(self, target: object, where: str) -> None:
         self.target, self.where = target, where
+        self.failures: dict[str, Failure] = {}  # by policy, since they all share TIER
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -85,10 +97,17 @@ class Hook:
         `early` says that `value` is a request whose view has yet to authenticate.
         """
         arguments = (group, value) if self._takes_group else (value,)
+        has_answered = False
         try:
-            return read(self.call(*arguments))
+            answer = self.call(*arguments)
+            has_answered = True
+            return read(answer)
         except Exception as error:  # the project's bug, or odd input; neither may cause a 500
             if early and isinstance(error, AttributeError) and error.obj is value:
                 raise NeedsUser from None  # it wants what authentication adds, such as `auth`
+            if len(self.failures) >= _MAX_FAILURES:
+                self.failures.clear()
+            unusable = str(error) if has_answered else ""
+            self.failures[group] = Failure(clock.now(), type(error).__name__, unusable)
             log_seldom(self.where, "%s failed.", self.where, trace=True)
             raise HookFailed(f"{self.where} failed: {error!r}") from error

@@ -13,7 +13,7 @@ from django.db.models import Model
 from django.http import HttpRequest
 
 from django_throttlekit.errors import gettext as _
-from django_throttlekit.errors import unknown
+from django_throttlekit.errors import shown, unknown
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Addressing, ClientAddress, parse_network
 from django_throttlekit.policies.hooks import Hook, is_hook
@@ -257,27 +257,49 @@ def parse_key(value: object, where: str) -> Key:
     """Read one part of the option `key`. Raises a ValueError that says the fix."""
     if is_hook(value):
         return Key("callable", hook=Hook(value, where))
-    kind, _colon, name = (part.strip() for part in str(value).partition(":"))
+    text = re.sub(r"\s*([:/])\s*", r"\1", str(value).strip())
+    words = [word for word in re.split(r"[\s+&|]|/(?=[a-zA-Z])", text) if word]
+    keys = [word for word in words if _key(word) or re.match(r"ip/\d", word)]
+    # A field's name may hold a space, so "post:first name" is one key, and "post:email ip" is not.
+    if len(keys) > 1 and set(words) <= {*keys, "and"}:
+        raise ValueError(_('Put commas between keys, as in "%s".') % ", ".join(keys[:4]))
+    if key := _key(str(value)):
+        return key
+    if text.lower().startswith("ip/") and ":" not in text:
+        return Key("ip", prefixes=_prefixes(text.split("/")[1:]))
+    if _is_network(re.sub(r"(?i)^ip:", "", text)):
+        raise ValueError(
+            _(
+                'A key says how clients are told apart, as "ip" does. '
+                "To block or allow one address, add an override."
+            )
+        )
+    with_colon = ":".join(words)  # for "header X-Api-Key"
+    meant = with_colon if len(words) == 2 and _key(with_colon) else ", ".join(keys[:4]).lower()
+    if meant:
+        reason = _("%(word)s is unknown. Did you mean %(close)r?")
+        raise ValueError(reason % {"word": shown(value), "close": meant})
+    raise ValueError(unknown(value, FORMS))
+
+
+def _key(text: str) -> Key | None:
+    """The key that a text such as "user" or "header:X-Api-Key" stands for, if any."""
+    kind, _colon, name = (part.strip() for part in text.partition(":"))
     kind = "user" if kind.lower() == "user_or_ip" else kind.lower()
     if spec := KINDS.get(kind):
         if kind in spec.forms and not name:
             return Key(kind)
         if any(":" in form for form in spec.forms) and spec.clean_name(name):
             return Key(kind, spec.clean_name(name))
-    if re.match(r"ip\s*/", kind) and not name:
-        return Key("ip", prefixes=_prefixes(kind.split("/")[1:]))
-    if len(words := str(value).split()) > 1 and ":" not in words[0][-1] + words[1][0]:
-        raise ValueError(_('Put commas between keys, as in "%s".') % ", ".join(words[:4]))
+    return None
+
+
+def _is_network(text: str) -> bool:
     try:
-        parse_network(name if kind == "ip" else value)
+        parse_network(text)
     except ValueError:
-        raise ValueError(unknown(value, FORMS)) from None
-    raise ValueError(
-        _(
-            'A key says how clients are told apart, as "ip" does. '
-            "To block or allow one address, add an override."
-        )
-    )
+        return False
+    return True
 
 
 def _prefixes(texts: list[str]) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from django_throttlekit.core.rates import (
     MAX_QUOTA,
     Rate,
     parse_duration,
+    parse_durations,
     parse_rates,
     short_duration,
 )
@@ -38,6 +39,10 @@ METHODS = [
 MAX_MESSAGE, MAX_WAIT = 500, 60_000
 _YES_OR_NO = [("false", gettext_lazy("No")), ("true", gettext_lazy("Yes"))]
 _UNLIMITED = ("unlimited", "none")
+# The start of a URL: a scheme and any host, or else a domain or an address that a path follows.
+_HOST = re.compile(
+    r"\w+://[^/]*|((\*\.)?([\w-]+\.)+[a-zA-Z]{2,}|localhost|\d+(\.\d+){3})(:\d+)?(?=/)"
+)
 
 
 class CountIf(NamedTuple):
@@ -151,6 +156,16 @@ def plainly(value: object) -> str:
     return "unlimited" if value is None else ", ".join(str(value).strip().splitlines())
 
 
+def _rates(value: object) -> tuple[Rate, ...]:
+    if isinstance(value, str) and re.fullmatch(r"[^\d/]+", value.strip()):
+        reason = _(
+            '%s is not a rate, such as "100/min". '
+            'For no limit, write "unlimited" in the admin, or None in code.'
+        )
+        raise ValueError(reason % shown(value))
+    return parse_rates(value)
+
+
 def _rate_to_text(given: object, rates: Sequence[Rate]) -> str:
     return plainly(given) if isinstance(given, str | None) else ", ".join(map(str, rates))
 
@@ -186,11 +201,10 @@ def _patterns(value: object, where: str) -> tuple[str, ...]:
     for pattern in patterns:
         if not isinstance(pattern, str) or len(pattern) > 500:
             raise ValueError(_("Give text of up to 500 characters for each."))
-        if (
-            pattern.startswith("^")
-            or "://" in pattern
-            or re.search(r"<.*>|\{.*\}|\.\*|\$$", pattern)
-        ):
+        if host := _HOST.match(pattern):
+            reason = _("Only the path is matched, on every host. Write %s.")
+            raise ValueError(reason % shown(pattern[host.end() :] or "/*"))
+        if re.search(r"^\^|://|<.*>|\{.*\}|\.\*|\$$", pattern):
             reason = _('%s is not a glob. Write a path with * for any part, such as "/api/*".')
             raise ValueError(reason % shown(pattern))
         if re.search(r"\?.*=", pattern):
@@ -246,9 +260,7 @@ def _pattern_option(
 def _tiers(value: object, where: str) -> dict[str, tuple[Rate, ...]]:
     if not isinstance(value, Mapping) or len(value) > MAX_ITEMS:
         raise ValueError(_('Give each tier a rate or None, as in {"pro": "600/min"}.'))
-    tiers = {
-        tier_name(name): () if rate is None else parse_rates(rate) for name, rate in value.items()
-    }
+    tiers = {tier_name(name): () if rate is None else _rates(rate) for name, rate in value.items()}
     if len(tiers) < len(value):
         raise ValueError(_("Two tiers differ only in letter case or spaces. Keep one."))
     return tiers
@@ -293,7 +305,7 @@ def _count_if(value: object, where: str) -> CountIf:
 def _penalty(value: object, where: str) -> tuple[int, ...]:
     if tier_name(value) in ("0", "none"):
         return ()
-    steps = tuple(map(parse_duration, items(value, r"[,;\n]")))
+    steps = tuple(step for item in items(value, r"[,;\n]") for step in parse_durations(item))
     if not 1 <= len(steps) <= MAX_STEPS:
         raise ValueError(_('Give from 1 to %d durations, such as "30min".') % MAX_STEPS)
     return steps
@@ -342,7 +354,7 @@ def _duration_to_text(given: object, length: int) -> str:
 
 OPTIONS = {
     "rate": Option(
-        read=lambda value, where: Hook(value, where) if is_hook(value) else parse_rates(value),
+        read=lambda value, where: Hook(value, where) if is_hook(value) else _rates(value),
         is_limit=True,
         given_by_plan=True,
         label=gettext_lazy("Rate"),
@@ -497,7 +509,7 @@ OPTIONS = {
         read=_message,
         label=gettext_lazy("Message"),
         help=gettext_lazy("What a refused client is told, as plain text."),
-        to_text=lambda given, text: str(text),
+        to_text=lambda given, text: " ".join(text.split()),  # the field has one line
     ),
     "on_store_error": Option(
         read=lambda value, where: choice(value, STORE_ERROR_MODES),

@@ -78,6 +78,10 @@ class Snapshot:
             known = self._compiled[bindings] = Compiled(found, self.overrides)
         return known
 
+    def in_use(self) -> set[Policy]:
+        """The policies that this worker has applied under this snapshot."""
+        return {bound.policy for each in list(self._compiled.values()) for bound in each.bound}
+
     def policy(self, policy: Policy | str, changes: Changes | None = None) -> Policy | None:
         """The policy in force for one from code, or for a name. None if switched off or unknown."""
         if isinstance(policy, str):

@@ -4,11 +4,15 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.core.management import call_command
 from django.test import Client
+from django.utils.translation import gettext_lazy
 
 from django_throttlekit import Plan, Policy, limiter, ratelimit
+from django_throttlekit.core.rates import MINUTE
 from django_throttlekit.logins.policies import GUARD
 from django_throttlekit.models import Override, StoredPolicy
+from django_throttlekit.policies.editing import failures, listing
 from tests.project.views import ok
 from tests.support import left, statuses
 from tests.support.forms import ADMIN, Form, staff
@@ -107,6 +111,8 @@ def test_fields_that_were_left_alone_follow_settings(configure, edit):
         {"rate": None, "tiers": {"a:b": (5, 60), "free": None}, "paths": ["/a b/", "/c,d/"]},
         {"rate": "5/s", "algorithm": "GCRA", "burst": 9, "dry_run": 1, "on_store_error": "Deny"},
         {"rate": "5/s\n9/h", "key": ("ip/24", "header:X-A"), "count_if": {401, "5xx"}},
+        {"rate": "5/s", "ban": timedelta(1), "max_wait": 1, "headers": False, "message": "a\nb"},
+        {"max_wait": "200ms", "message": gettext_lazy("Come back soon.")},
         {"rate": lambda request: "1/s", "key": ["ip", ok], "cost": "tests.project.views.ok"},
     ],
 )
@@ -157,7 +163,8 @@ def test_a_function_is_shown_and_cannot_be_replaced(configure, edit, options):
     form.save(rate="9/h", cost="2")
     assert (stored(), limit()) == ({"cost": 2}, "4")
     StoredPolicy.objects.all().delete()
-    assert "function" in edit().save(name="site", rate="9/h").errors["rate"]
+    StoredPolicy.objects.create(name="spare", rate="9/h")
+    assert "replace its rate" in edit("spare").save(name="site").errors["name"]
 
 
 def test_several_declarations_keep_their_differences_until_a_field_is_filled(mount, edit):
@@ -226,9 +233,9 @@ def test_the_blank_form_replaces_nothing_that_it_did_not_show(edit):
     edit().save(name="api", rate="5/s")
     assert "already exists" in edit().save(name="api", rate="6/s").errors["name"]
     assert "named api" in edit().save(name="API", rate="5/s").errors["name"]
-    assert "its tiers" in edit().save(name="site", tiers="team: 1/h").errors["name"]
-    edit().save(name="site", rate="9/h")
-    assert (stored(), limit("/ok/?tier=pro")) == ({"rate": "9/h"}, "600")
+    for typed in {"tiers": "team: 1/h"}, {"rate": "9/h", "dry_run": "true"}, {"enabled": ""}:
+        assert "named site. Open it" in edit().save(name="site", **typed).errors["name"]
+    assert (limit(), limit("/ok/?tier=pro")) == ("2", "600")
 
 
 def test_overrides_follow_a_rename(edit):
@@ -274,6 +281,20 @@ def test_reverting_is_named_so_and_says_what_comes_back(edit, admin_client):
         ({"key": "203.0.113.9"}, "add an override"),
         ({"key": "ip:2001:db8::/32"}, "add an override"),
         ({"key": "ip user"}, '"ip, user"'),
+        ({"key": "post:email ip"}, '"post:email, ip"'),
+        ({"key": "post: email and ip/24"}, '"post:email, ip/24"'),
+        ({"key": "ip+user"}, '"ip, user"'),
+        ({"key": "ip / user"}, '"ip, user"'),
+        ({"key": "IP address"}, "Did you mean 'ip'?"),
+        ({"key": "header X-Api-Key"}, "Did you mean 'header:X-Api-Key'?"),
+        ({"rate": "no limit"}, 'write "unlimited"'),
+        ({"tiers": "staff: no limit"}, 'write "unlimited"'),
+        ({"paths": "example.com/x/"}, "Write '/x/'"),
+        ({"paths": "https://example.com"}, "Write '/*'"),
+        ({"exclude": "localhost:8000/x/*"}, "Write '/x/*'"),
+        ({"ban": "1h 1day"}, "one duration"),
+        ({"ban": "1day", "key": "post:email"}, "policy of its own"),
+        ({"max_wait": "200"}, "200ms"),
         ({"burst": "3"}, "token_bucket"),
         ({"tiers": "pro"}, "pro: 600/min"),
         ({"tiers": "pro: 600/min team: 9/min"}, "line of its own"),
@@ -319,6 +340,7 @@ def test_an_invalid_row_can_be_opened_switched_off_or_corrected(edit):
         ({"paths": "/signin/", "dry_run": "true"}, "dry_run", "refuses nobody", False),
         ({"paths": "/signin/", "enabled": ""}, "off", "limits nothing", False),
         ({"paths": "/signin/", "cost": "2"}, "enforced", "no request fits", True),
+        ({"paths": "/signin/", "max_wait": "1s"}, "enforced", "sheds nothing", True),
         ({}, "enforced", "only where code names it", False),
     ],
 )
@@ -381,3 +403,178 @@ def test_a_viewer_sees_the_values():
 def test_a_policy_that_is_left_with_no_rate_says_so(edit, rest):
     assert "No limit" in edit("site").save(rate="unlimited", concurrency="", **rest).said
     assert limit() is None
+
+
+@pytest.fixture
+def revert(admin_client):
+    def run(name="site"):
+        return Form(admin_client, f"{LIST}{StoredPolicy.objects.get(name=name).pk}/delete/").save()
+
+    return run
+
+
+@pytest.fixture
+def listed(admin_client):
+    return lambda name: {e["name"]: e for e in admin_client.get(LIST).context["policies"]}[name]
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("15min 1h 1day", "each time: 15min, 1h, 1day."),
+        ("1 min 5 min", "each time: 1min, 5min."),
+        ("60 300", "each time: 1min, 5min."),
+        ("5min 1h 30min, 1day", "each time: 5min, 90min, 1day."),
+        ("1h 30min", "the next 90 minutes."),
+    ],
+)
+def test_spaces_part_a_penaltys_steps_unless_the_unit_gets_smaller(edit, typed, words):
+    assert words in edit("site").save(penalty=typed).said
+    assert words in " ".join(listing.policy_words(Policy("p", "1/h", penalty=typed)))
+
+
+def test_a_fields_name_may_hold_a_space(edit):
+    edit("site").save(key="post:first name, ip")
+    assert stored()["key"] == ["post:first name", "ip"]
+
+
+def test_shedding_bans_headers_and_a_message_are_edited_and_worded(edit, client, capsys):
+    typed = {"max_wait": "200 ms", "ban": "24h", "headers": "false", "message": "<b>Slow</b>, ok"}
+    saved = edit("site").save(**typed)
+    call_command("throttlekit", "policies")
+    for text in saved.said, capsys.readouterr().out:
+        assert "has waited more than 200ms for a worker." in text
+        assert "blocked everywhere for 1day. The RateLimit headers leave it out." in text
+        assert "is told: “<b>Slow</b>, ok”" in text
+    assert "<b>Slow" not in saved.page.text
+    assert {name: edit("site").values[name] for name in typed} == typed
+    assert (limit(), limit(), "Slow" in client.get("/ok/").text) == (None, None, True)
+
+
+def test_a_policy_that_only_sheds_is_not_called_unlimited(edit):
+    assert "No limit" not in edit().save(name="crowd", max_wait="1s", paths="/*").said
+
+
+def test_a_ban_on_a_quota_is_flagged(edit):
+    assert "bans nobody" in edit().save(name="new", rate="9/month", ban="1h").said
+    assert "bans nobody" not in edit("new").save(rate="9/month, 5/min").said
+
+
+@pytest.mark.parametrize("field", ["tiers", "paths"])
+def test_the_lines_of_two_operators_are_merged(edit, field):
+    theirs, ours = ("team: 5/h", "free: 1/h") if field == "tiers" else ("/signin/", "/race/")
+    first, second = edit("site"), edit("site")
+    _removed, *kept = first.values[field].splitlines()
+    first.save(**{field: f"{first.values[field]}\n{theirs}"})
+    again = second.save(**{field: "\n".join([*kept, ours])})
+    assert "has those changes and yours" in again.errors["__all__"]
+    again.save()
+    assert edit("site").values[field].splitlines() == [*kept, theirs, ours]
+
+
+def test_two_operators_who_change_one_value_are_told_whose_is_kept(edit):
+    first, second = edit("site"), edit("site")
+    first.save(rate="9/h", tiers="pro: 9/h")
+    again = second.save(rate="5/h", tiers="pro: 5/h")
+    assert "your value, which will replace theirs" in again.errors["__all__"]
+    assert "is there twice" in again.errors["tiers"]
+
+
+def test_a_save_after_a_revert_is_held_back_and_keeps_what_was_typed(edit, revert):
+    edit("site").save(rate="9/h")
+    form = edit("site")
+    revert()
+    again = form.save(cost="2")
+    assert "Rate: changed from 9/h to 2/h." in again.errors["__all__"]
+    assert not StoredPolicy.objects.exists()
+    again.save()
+    assert stored() == {"cost": 2}
+
+
+def test_a_save_after_a_deletion_is_held_back_and_can_add_the_policy_anew(edit, revert):
+    edit().save(name="new", rate="9/h", paths="/signin/")
+    form = edit("new")
+    revert("new")
+    again = form.save(cost="2")
+    assert ("was deleted" in again.errors["__all__"], limit("/signin/")) == (True, None)
+    again.save()
+    assert stored("new") == {"rate": "9/h", "paths": ["/signin/"], "cost": 2}
+
+
+def test_the_history_outlives_a_revert(edit, revert, admin_client):
+    edit("site").save(rate="9/h")
+    revert()
+    told = "Rate: changed from 2/h to 9/h.", "Reverted site. Rate: changed from 9/h to 2/h."
+    assert all(sentence in edit("site").page.text for sentence in told)
+    edit("site").save(cost="2")
+    page = admin_client.get(f"{LIST}{StoredPolicy.objects.get().pk}/history/").text
+    assert all(sentence in page for sentence in (*told, "Cost: added 2."))
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "left"), [("revert", 0), ("off", 0), ("none", 0), ("1min", 0), ("5min", 180)]
+)
+def test_a_sentence_does_not_come_back_for_a_client_that_stayed_away(
+    edit, revert, client, clock, meanwhile, left
+):
+    harsh = {"rate": "1/min", "penalty": "1h", "enabled": "on"}
+    edit("site").save(**harsh)
+    assert statuses(client, "/ok/", 2) == [200, 429]
+    clock.ms += 2 * MINUTE
+    if meanwhile == "revert":
+        revert()
+    else:
+        edit("site").save(**{"enabled": ""} if meanwhile == "off" else {"penalty": meanwhile})
+    edit("site").save(**harsh)
+    assert int(client.get("/ok/").get("Retry-After", 0)) == left
+
+
+def test_a_revert_to_a_longer_penalty_lengthens_no_sentence(configure, edit, revert, client):
+    configure(site={"rate": "1/min", "penalty": "1h", "paths": "/ok/"})
+    statuses(client, "/ok/", 2)
+    edit("site").save(penalty="5min")
+    revert()
+    assert client.get("/ok/")["Retry-After"] == "300"
+
+
+@pytest.mark.parametrize("key", ["ip", "user"])
+def test_a_plan_that_an_edit_breaks_is_reported_until_it_is_mended(
+    configure, edit, listed, admin_client, key
+):
+    site = {"plan": lambda value: Plan("600/min"), "key": key, "paths": "/ok/"}
+    configure(site=site)
+    edit("site").save(algorithm="calendar")
+    assert admin_client.get("/ok/").status_code == 503
+    configure(site=site)  # as another worker
+    entry = listed("site")
+    assert entry["state"] == "failing"
+    assert "Its plan fails." in entry["notes"][0]
+    assert "For 600/min, use fixed_window. Those requests get a 503." in entry["notes"][0]
+    assert failures.warnings() == [f"The policy site is failing. {entry['notes'][0]}"]
+    edit("site").save(algorithm="sliding_window")
+    assert (listed("site")["state"], failures.warnings()) == ("enforced", [])
+
+
+def broken(request):
+    raise KeyError("a secret key")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"rate": broken}, "its rate fails. It raised KeyError."),
+        ({"rate": lambda request: "lots"}, "'lots' is not a rate"),
+        ({"plan": broken, "key": "header:X-Key"}, "Its plan fails. It raised KeyError."),
+        ({"tiers": {"pro": "9/h"}}, "Those requests get a 503."),
+        ({"tiers": {"pro": "9/h"}, "rate": "1/h"}, "Those requests get the base rate."),
+    ],
+)
+def test_any_callable_that_fails_to_give_rates_is_reported_for_a_while(
+    configure, listed, client, clock, options, words
+):
+    configure(site={**options, "paths": "/ok/"}, TIER=broken)
+    client.get("/ok/")
+    note = listed("site")["notes"][0]
+    assert (words in note, "secret" in note) == (True, False)
+    clock.ms += failures.LATELY
+    assert listed("site")["state"] == "enforced"

@@ -68,3 +68,8 @@ def staff(*permissions):
     client = Client()
     client.force_login(user)
     return client
+
+
+def by_the_minute(subject):
+    """A plan for the settings of a live site to name."""
+    return "600/min"

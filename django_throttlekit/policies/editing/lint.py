@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 from django_throttlekit.logins import policies as login_policies
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.binding import Binding
+from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.routing import Router
 from django_throttlekit.runtime.lifetime import current_runtime
@@ -64,7 +65,7 @@ def review(policy: Policy, urls: Urls, *, in_code: bool) -> Review:
     """Lint one policy. `in_code` says that code declares the policy, and so also applies it."""
     applied = in_code or policy.name in urls.named
     patterns = [*(("paths", p) for p in policy.paths), *(("views", v) for v in policy.views)]
-    notes, matches_a_url = list(_about_counting(policy)), False
+    notes, matches_a_url = [*_about_counting(policy), *_about_abuse(policy)], False
     for option, pattern in patterns:
         if not any(urls.matching(option, pattern)):
             notes.append(_unmatched(pattern, urls))
@@ -118,3 +119,18 @@ def _about_counting(policy: Policy) -> Iterator[str]:
     if unknown and not config.tier:
         sentence = _("Without the setting TIER, only code can put somebody in these tiers: %s.")
         yield sentence % ", ".join(unknown)
+
+
+def _about_abuse(policy: Policy) -> Iterator[str]:
+    config = current_runtime().config
+    if policy.parsed["max_wait"] and not config.trusted_proxies:
+        yield _("Its max_wait sheds nothing, because the setting TRUSTED_PROXIES names no proxy.")
+    if not policy.parsed["ban"]:
+        return
+    varies = policy.plan or isinstance(policy.rate, Hook)
+    if not (varies or any(x.is_rate and not x.is_quota for x in policy.known_limits())):
+        yield _("It bans nobody: that takes a rate with a window, such as 20/min, and not a quota.")
+    if middleware_position(MIDDLEWARE) is None:
+        yield _("RateLimitMiddleware is not in MIDDLEWARE, so a ban does not reach every URL.")
+    if config.proxy_sign and config.trusted_proxies is None and not policy.needs_user:
+        yield _("It bans no address behind your proxy until the setting TRUSTED_PROXIES names it.")

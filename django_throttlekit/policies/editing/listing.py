@@ -23,6 +23,7 @@ from django_throttlekit.logins import policies as login_policies
 from django_throttlekit.models import StoredPolicy
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.editing import lint
+from django_throttlekit.policies.editing.failures import failures
 from django_throttlekit.policies.editing.policy_text import written
 from django_throttlekit.policies.hooks import Hook
 from django_throttlekit.policies.policy import Policy
@@ -39,7 +40,8 @@ SOURCES = {
 
 class Listed(NamedTuple):
     name: str
-    # enforced, dry_run, off, invalid, idle (it matches no URL) or waiting (it changes no policy)
+    # enforced, dry_run, off, invalid, failing (a callable does), idle (it matches no URL),
+    # or waiting (it changes no policy)
     state: str
     source: str
     words: list[str]
@@ -92,21 +94,21 @@ def source_of(base: Policy, option: str = "") -> str:
 def listing(only: str | None = None) -> list[Listed]:
     """Every policy, or those of one name."""
     in_code = {repr(policy): policy for policy in inventory.in_code()}.values()
-    snapshot, urls = stored_snapshot(), lint.Urls()
+    snapshot, urls, failing = stored_snapshot(), lint.Urls(), failures()
     declared: list[tuple[str, str, Policy | None]] = [
         (policy.name, source_of(policy), policy)
         for policy in [*current_runtime().config.policies.values(), *in_code]
     ]
     declared += [(name, "admin", None) for name in snapshot.rows.keys() - {d[0] for d in declared}]
     return [
-        _listed(name, source, base, snapshot, urls)
+        _listed(name, source, base, snapshot, urls, failing.get(name, ""))
         for name, source, base in sorted(declared, key=lambda entry: entry[:2])
         if only in (None, name)
     ]
 
 
 def _listed(
-    name: str, source: str, base: Policy | None, snapshot: Snapshot, urls: lint.Urls
+    name: str, source: str, base: Policy | None, snapshot: Snapshot, urls: lint.Urls, failure: str
 ) -> Listed:
     policy = snapshot.policy(base) if base and source == "code" else snapshot.named.get(name)
     row, problem = snapshot.rows.get(name), snapshot.problems.get(name)
@@ -126,6 +128,8 @@ def _listed(
         return Listed(name, state, source, [], options, why, notes)
     idle, notes = lint.review(policy, urls, in_code=source == "code")
     state = "idle" if idle else "dry_run" if policy.dry_run else "enforced"
+    if failure:
+        state, notes = "failing", [failure, *notes]
     return Listed(name, state, source, policy_words(policy), options, why, notes)
 
 
@@ -137,6 +141,9 @@ def policy_words(policy: Policy) -> list[str]:
             words.append(_("A plan's own concurrency takes the place of that."))
     if isinstance(policy.rate, Hook):
         words.insert(0, _("A function gives the rate for each request."))
+    if wait := policy.parsed["max_wait"]:
+        sentence = _("Sheds a request that has waited more than %s for a worker.")
+        words.append(sentence % short_duration(wait))
     if not words:
         words.append(_("No limit, except by tier.") if policy.tiers else _("No limit."))
     if policy.cost != 1 and isinstance(policy.cost, int):
@@ -146,6 +153,12 @@ def policy_words(policy: Policy) -> list[str]:
     for tier, limits in policy.tiers.items():
         rates = [limit_words(limit, policy) for limit in limits if limit.is_rate]
         words.append(f"{tier}: {' '.join(rates) or _('No limit.')}")
+    if ban := policy.parsed["ban"]:
+        words.append(_("Whoever goes over is blocked everywhere for %s.") % short_duration(ban))
+    if not policy.parsed["headers"]:
+        words.append(_("The RateLimit headers leave it out."))
+    if message := policy.parsed["message"]:
+        words.append(_("A refused client is told: “%s”") % written("message", message))
     return words
 
 

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 
 from django_throttlekit.errors import ConfigError, shown, unknown
 from django_throttlekit.models import Override, StoredPolicy
-from django_throttlekit.policies.editing import lint, listing, policy_text
+from django_throttlekit.policies.editing import lint, listing, policy_text, sentences
 from django_throttlekit.policies.editing.policy_fields import Field, fields
 from django_throttlekit.policies.editing.policy_text import same
 from django_throttlekit.policies.options import LIMITS, STORED
@@ -120,6 +120,7 @@ def _conflicts(row: Row, bases: list[Policy], errors: Mapping[str, str]) -> dict
 
 def save(stored: StoredPolicy, before: Row, after: Row) -> int:
     """Save the policy, and move its overrides to its new name. Gives how many were moved."""
+    sentences.cut_short(before, after)
     stored.hold(after)
     stored.save()
     if before.name == after.name or listing.bases(before.name):
@@ -137,6 +138,7 @@ def switch(name: str, enabled: bool) -> bool:
         stored = StoredPolicy.objects.filter(name=name).first() or StoredPolicy(name=name)
         if stored.enabled == enabled:
             return False
+        sentences.cut_short(stored.row(), stored.row()._replace(enabled=enabled))
         stored.enabled = enabled
         if enabled and not stored.row().options:
             stored.delete()

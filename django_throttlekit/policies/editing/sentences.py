@@ -1,0 +1,60 @@
+"""Keeps the sentences that clients have served from growing with a policy's penalty.
+
+A store shortens a sentence only when its client next asks. So before a penalty is added or
+lengthened, the sentences of the clients in the audit are cut to what the present penalty leaves.
+"""
+
+from django.db.models import Max
+
+from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
+from django_throttlekit.core.rates import MINUTE, MONTH, Rate
+from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
+from django_throttlekit.models import Denial
+from django_throttlekit.policies.editing import listing
+from django_throttlekit.policies.options import MAX_STEPS
+from django_throttlekit.policies.snapshot import Row
+from django_throttlekit.runtime.lifetime import current_runtime
+
+MAX_CLIENTS, _AT_ONCE = 10_000, 100
+_ANY_RATE = (Rate(1, MONTH),)  # a penalty's limit is the same beside every rate
+
+
+def cut_short(before: Row, after: Row) -> None:
+    """Call this before a policy's row changes from `before` to `after`."""
+    present = _penalties(before)
+    for counter, new in _penalties(after).items():
+        old = present.get(counter)
+        if old and all(_length(new, step) <= _length(old, step) for step in range(MAX_STEPS)):
+            continue
+        charges = [Charge(subject, old or new) for subject in _lately_denied(new)]
+        for start in range(0, len(charges), _AT_ONCE):
+            _cut(charges[start : start + _AT_ONCE], has_penalty=bool(old))
+
+
+def _cut(charges: list[Charge], has_penalty: bool) -> None:
+    stores = current_runtime().stores
+    if has_penalty:
+        result = stores.run(Op.REFUSE, charges)  # it stores each shortened end, and starts none
+        readings = zip(result.charges, result.readings, strict=True)
+        charges = [charge for charge, reading in readings if not reading.over]
+    if charges:
+        stores.reset(charges)
+
+
+def _penalties(row: Row) -> dict[str, Limit]:
+    limits = [limit for policy in listing.made_by(row) for limit in policy.limits_for(_ANY_RATE)]
+    return {limit.counter: limit for limit in limits if limit.algorithm is Algorithm.PENALTY}
+
+
+def _length(penalty: Limit, step: int) -> int:
+    lengths = penalty.steps or (penalty.window,)
+    return lengths[min(step, len(lengths) - 1)]
+
+
+def _lately_denied(penalty: Limit) -> list[str]:
+    """The subjects that were denied so lately that this penalty could still hold them."""
+    since = moment(clock.now() - max(penalty.steps or (penalty.window,)) - MINUTE)
+    denials = Denial.objects.filter(policy=penalty.policy, minute__gte=since)
+    latest_first = denials.values("subject").annotate(last=Max("minute")).order_by("-last")
+    return [row["subject"] for row in latest_first[:MAX_CLIENTS]]
