@@ -47,7 +47,10 @@ class EditForm(ModelForm):
         return tidy(self.data.get(name, ""))
 
     def _take_in_changes(self) -> list[str]:
-        """Merge what others have saved into the inputs. Gives its names, if this form edits too."""
+        """Merge what others have saved into the inputs. Gives the changed inputs' names.
+
+        The list is empty if this form would change nothing, since there is then no conflict.
+        """
         shown, present = self._shown, self._present
         theirs = [name for name in present if shown.get(name, present[name]) != present[name]]
         if not theirs:

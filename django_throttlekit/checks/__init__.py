@@ -79,20 +79,17 @@ def _middleware(config: conf.Config) -> Iterator[ConfigError]:
             reason = f"Only the middleware applies it. Add {MIDDLEWARE!r} to the end of MIDDLEWARE."
             yield ConfigError("E009", f"{policy.where}[{option!r}]", policy.options[option], reason)
         return
-    for code, other, why in [
-        ("E010", _CORS, "or browsers cannot read a 429, and their preflights are counted"),
-        ("E011", _AUTH, "or every user counts as anonymous"),
-        ("E011", _LOCALE, "or translated URLs do not match their views"),
+    needs_user, needs_view = any(p.needs_user for p in routed), any(p.views for p in routed)
+    may_need_user = any(p.hooks for p in routed) and not needs_user
+    for code, other, matters, why in [
+        ("E010", _CORS, True, "browsers cannot read a 429, and their preflights are counted"),
+        ("E011", _AUTH, needs_user, "every user counts as anonymous"),
+        ("E011", _LOCALE, needs_view, "translated URLs do not match their views"),
+        ("W008", _AUTH, may_need_user, "your policies' callables find no request.user"),
     ]:
-        needed = {_AUTH: any(p.needs_user for p in routed), _LOCALE: any(p.views for p in routed)}
-        if needed.get(other, True) and (middleware_position(other) or 0) > ours:
-            yield ConfigError(
-                code, f"MIDDLEWARE[{ours}]", MIDDLEWARE, f"Move it below {other}, {why}."
-            )
-    may_need_user = any(p.hooks for p in routed) and not any(p.needs_user for p in routed)
-    if may_need_user and (middleware_position(_AUTH) or 0) > ours:
-        reason = f"Move it below {_AUTH}, or your policies' callables find no request.user."
-        yield ConfigError("W008", f"MIDDLEWARE[{ours}]", MIDDLEWARE, reason)
+        if matters and (middleware_position(other) or 0) > ours:
+            reason = f"Move it below {other}, or {why}."
+            yield ConfigError(code, f"MIDDLEWARE[{ours}]", MIDDLEWARE, reason)
 
 
 def _unknown_views(policy: Policy, urls: list[Route]) -> Iterator[ConfigError]:
@@ -210,9 +207,4 @@ def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
             reason = "No throttle reads it. Add PolicyThrottle to the view's throttle_classes."
             yield ConfigError(
                 "W004", f"{type(view).__name__}.throttle_scope", view.throttle_scope, reason
-            )
-    for name in dir(settings):
-        if name != "THROTTLEKIT" and name.replace("_", "").startswith("THROTTLEKIT"):
-            yield ConfigError(
-                "W002", name, getattr(settings, name), "We read only the dict THROTTLEKIT."
             )

@@ -1,4 +1,4 @@
-"""Warns of django-ratelimit's settings and middleware, which have no effect here."""
+"""Warns of settings that have no effect: django-ratelimit's, and misspellings of ours."""
 
 from collections.abc import Iterator
 
@@ -24,6 +24,10 @@ def problems() -> Iterator[ConfigError]:
     for name, fix in _SETTINGS.items():
         if hasattr(settings, name):
             yield ConfigError("W002", name, getattr(settings, name), f"We do not read it. {fix}")
+    for name in dir(settings):
+        if name != "THROTTLEKIT" and name.replace("_", "").startswith("THROTTLEKIT"):
+            reason = "We read only the dict THROTTLEKIT."
+            yield ConfigError("W002", name, getattr(settings, name), reason)
     for index, entry in enumerate(settings.MIDDLEWARE):
         # By name, since the package may be gone. Before version 4 it was called `ratelimit`.
         if entry.removeprefix("django_") == "ratelimit.middleware.RatelimitMiddleware":

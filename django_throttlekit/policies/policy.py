@@ -1,11 +1,13 @@
 """A policy: its options, checked together and compiled into limits."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import EllipsisType, MappingProxyType
 from typing import Any, Unpack
 from urllib.parse import quote
 
+from django_throttlekit.core.forks import ForkSafeLock
 from django_throttlekit.core.log import log_bytes
 from django_throttlekit.core.rates import Rate
 from django_throttlekit.core.types import Algorithm, Limit
@@ -22,13 +24,10 @@ from django_throttlekit.policies.options import (
     hooks_in,
     read_options,
 )
-from django_throttlekit.policies.registry import Registry
 from django_throttlekit.policies.typing import PolicyOptions, RateOption
 
 MAX_NAME = 200
 _BANNABLE = ["ip"], ["user"]  # with any other key, a client could choose whom to get banned
-
-in_code: "Registry[Policy]" = Registry()  # so that the admin can list them
 
 
 def with_rate(rate: object, options: Mapping[str, object]) -> dict[str, object]:
@@ -140,6 +139,37 @@ class Policy:
                 )
                 place = f"{self.where}[{option!r}]"
                 raise ConfigError("E007", place, self.options[option], reason % store, option)
+
+
+class Registry:
+    """Policies by name, each held only for as long as something else uses it."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, weakref.WeakSet[Policy]] = {}
+        self._sweep_at = 1024
+        self._lock = ForkSafeLock()
+
+    def add(self, name: str, policy: Policy) -> None:
+        with self._lock:
+            if len(self._by_name) >= self._sweep_at:
+                self._by_name = {name: same for name, same in self._by_name.items() if same}
+                self._sweep_at = max(1024, 2 * len(self._by_name))
+            self._by_name.setdefault(name, weakref.WeakSet()).add(policy)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._by_name = {}
+
+    def named(self, name: str) -> list[Policy]:
+        with self._lock:
+            return sorted(self._by_name.get(name, ()), key=repr)
+
+    def all(self) -> list[Policy]:
+        with self._lock:
+            return [policy for name in list(self._by_name) for policy in self.named(name)]
+
+
+in_code = Registry()  # the policies that code declares, so that the admin can list them
 
 
 def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -> dict[str, object]:

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from django_throttlekit.core.forks import ForkSafeLock
 from django_throttlekit.errors import ConfigError
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.policy import MAX_NAME, Policy, in_code
-from django_throttlekit.policies.registry import Registry
+from django_throttlekit.policies.policy import MAX_NAME, Policy, Registry, in_code
 
 
 class Claim(str):
@@ -17,7 +16,7 @@ class Claim(str):
 
 
 _claims: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
-_shared: Registry[Policy] = Registry()
+_shared = Registry()
 _lock = ForkSafeLock()
 
 
@@ -44,7 +43,7 @@ def share(policy: Policy) -> Policy:
 
 
 def bindings_for(policies: Iterable[Policy | str], where: str) -> tuple[Binding, ...]:
-    """For an entry point that is given policies, or their names, as arguments."""
+    """The bindings of an entry point that is given policies, or their names, as arguments."""
     bindings = []
     for policy in policies:
         if not isinstance(policy, Policy | str):

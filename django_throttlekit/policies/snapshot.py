@@ -1,4 +1,4 @@
-"""Everything in force at one moment: settings, stored policies and overrides. It never changes."""
+"""Everything in force at one moment: settings, stored policies and overrides. It is read-only."""
 
 import copy
 import weakref

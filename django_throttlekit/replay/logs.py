@@ -28,7 +28,7 @@ class LogError(ValueError):
 
 
 class Reader:
-    """The entries of several logs, in order of time. It keeps count of what it could not read."""
+    """The entries of several logs, in order of time. Lines that cannot be read are counted."""
 
     def __init__(self, names: Sequence[str], header: str, progress: Callable[[str], None]) -> None:
         """`header` is the one in which proxies name the client."""

@@ -31,7 +31,7 @@ def warnings() -> list[str]:
 
 
 def failures() -> dict[str, str]:
-    """Why each failing policy fails, by its name. An edit of the policies starts this afresh."""
+    """Why each failing policy fails, by its name. Editing a policy clears its failures."""
     runtime = current_runtime()
     snapshot = runtime.loader.snapshot
     for policy in snapshot.named.values():

@@ -4,6 +4,8 @@ A store shortens a sentence only when its client next asks. So before a penalty 
 lengthened, the sentences of the clients in the audit are cut to what the present penalty leaves.
 """
 
+import operator
+
 from django.db.models import Max
 
 from django_throttlekit.core import clock
@@ -25,7 +27,7 @@ def cut_short(before: Row, after: Row) -> None:
     present = _penalties(before)
     for counter, new in _penalties(after).items():
         old = present.get(counter)
-        if old and all(_length(new, step) <= _length(old, step) for step in range(MAX_STEPS)):
+        if old and all(map(operator.le, _lengths(new), _lengths(old))):
             continue
         charges = [Charge(subject, old or new) for subject in _lately_denied(new)]
         for start in range(0, len(charges), _AT_ONCE):
@@ -47,14 +49,15 @@ def _penalties(row: Row) -> dict[str, Limit]:
     return {limit.counter: limit for limit in limits if limit.algorithm is Algorithm.PENALTY}
 
 
-def _length(penalty: Limit, step: int) -> int:
-    lengths = penalty.steps or (penalty.window,)
-    return lengths[min(step, len(lengths) - 1)]
+def _lengths(penalty: Limit) -> list[int]:
+    """The length of every step that a sentence can have. The last one repeats."""
+    steps = penalty.steps or (penalty.window,)
+    return [*steps, *steps[-1:] * (MAX_STEPS - len(steps))]
 
 
 def _lately_denied(penalty: Limit) -> list[str]:
     """The subjects that were denied so lately that this penalty could still hold them."""
-    since = moment(clock.now() - max(penalty.steps or (penalty.window,)) - MINUTE)
+    since = moment(clock.now() - max(_lengths(penalty)) - MINUTE)
     denials = Denial.objects.filter(policy=penalty.policy, minute__gte=since)
     latest_first = denials.values("subject").annotate(last=Max("minute")).order_by("-last")
     return [row["subject"] for row in latest_first[:MAX_CLIENTS]]
