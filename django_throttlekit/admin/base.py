@@ -13,14 +13,23 @@ from django.contrib import admin, messages
 from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR
 from django.core.exceptions import PermissionDenied
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
+from django.http import (
+    Http404,
+    HttpRequest,
+    HttpResponse,
+    HttpResponseBase,
+    HttpResponseRedirect,
+    QueryDict,
+)
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
+from django.utils.translation import gettext
 from django.views.decorators.debug import sensitive_post_parameters
 
 from django_throttlekit.audit.denial_buffer import OTHERS
+from django_throttlekit.overrides.precedence import ANY_POLICY
 from django_throttlekit.support import clients, health, targets
 from django_throttlekit.support.names import names
 
@@ -62,6 +71,20 @@ def subject_links(
         return format_html('<a href="{}?{}" title="{}">{}</a>', page, query, subject, name)
 
     return {subject: link(subject, name) for subject, name in names(subjects, typed).items()}
+
+
+def policy_label(name: str) -> str:
+    """The policy of a denial, as pages show it."""
+    return gettext("All policies") if name == ANY_POLICY else name
+
+
+def searched_names(request: HttpRequest) -> dict[str, str]:
+    """A name for each login digest of the users whom the operator has searched a list for."""
+    query = request.GET
+    if "_changelist_filters" in query:  # on the page of one row
+        query = QueryDict(query["_changelist_filters"])
+    text = query.get(SEARCH_VAR, "")
+    return targets.typed_by(targets.users(text) or targets.users_called(text))
 
 
 def _in_tenant() -> bool:
@@ -156,7 +179,7 @@ class SearchPage(Page):
             with suppress(ValueError):
                 read(text)
                 return text
-        if targets.users(text):
+        if targets.users(text) or targets.users_called(text):
             return text
         digests, rows = " ".join(targets.of_key(text)), self.get_queryset(request)
         by_text, by_digest = (self.get_search_results(request, rows, q)[0] for q in (text, digests))

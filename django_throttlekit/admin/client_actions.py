@@ -3,6 +3,7 @@
 Each action is a form, with a permission and a `run`.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -22,7 +23,7 @@ from django_throttlekit.overrides.effects import describe, state
 from django_throttlekit.policies import inventory
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.support import client_status, clients, resets
+from django_throttlekit.support import client_status, erasure, resets
 from django_throttlekit.support.clients import ClientProfile
 from django_throttlekit.support.targets import Target
 
@@ -41,9 +42,13 @@ class Action(forms.Form):
     permission: str
     frees = False  # whether an operator expects the client to get through afterwards
 
-    def __init__(self, client: ClientProfile, data: Any = None) -> None:
+    def __init__(self, client: ClientProfile, operator: Any, data: Any = None) -> None:
         super().__init__(data, auto_id=f"{type(self).__name__.lower()}_%s")
-        self.client = client
+        self.client, self.operator = client, operator
+
+    @classmethod
+    def is_open_to(cls, operator: Any) -> bool:
+        return bool(operator.has_perm(f"django_throttlekit.{cls.permission}"))
 
     def run(self) -> Done:
         """Do the action, once the form is valid. Raises ValidationError or ValueError."""
@@ -51,28 +56,42 @@ class Action(forms.Form):
 
 
 class Reset(Action):
-    """Resets all the client's counters, or those of one subject under one policy."""
+    """Resets all the client's counters, those of one policy, or one limit. Quotas stay."""
 
     permission, frees = "reset_subject", True
     subject = forms.CharField(required=False, max_length=200)
     policy = forms.CharField(required=False, max_length=200)
+    rate = forms.CharField(required=False, max_length=64)
 
     def run(self) -> Done:
-        subject, policy = self.cleaned_data["subject"], self.cleaned_data["policy"]
-        if subject:
-            spent = resets.reset_clients([[Target(subject)]], policy or None)
+        subject, policy, rate = map(self.cleaned_data.get, ("subject", "policy", "rate"))
+        if not (subject and policy):
+            also = client_status.counted_as(self.client)
+            spent = resets.reset_clients([self.client.targets], also=also, with_quotas=False)
+            return _after_reset(spent, gettext("Reset their counters."))
+        if rate:
+            spent = resets.reset_limit([(subject, "")], policy, rate)
         else:
-            spent = resets.reset_clients(
-                [self.client.targets], also=client_status.counted_as(self.client)
-            )
-        if spent is None:
-            return Done(str(resets.STORE_DOWN), changed=False)
-        if not spent:
-            return Done(gettext("Nothing was found to reset."), changed=False)
-        if subject and policy:
-            words = gettext("Reset the counters of %(subject)s under the policy “%(policy)s”.")
-            return Done(words % self.cleaned_data)
-        return Done(gettext("Reset their counters."))
+            spent = resets.reset_clients([[Target(subject)]], policy, with_quotas=False)
+        words = gettext("Reset the counters of %(subject)s under the policy “%(policy)s”.")
+        return _after_reset(spent, words % self.cleaned_data)
+
+
+class ResetQuota(Action):
+    permission, frees = "grant_quota", True
+    subject = forms.CharField(max_length=200)
+    policy = forms.CharField(max_length=200)
+
+    def run(self) -> Done:
+        spent = resets.reset_quotas([self.cleaned_data["subject"]], self.cleaned_data["policy"])
+        words = gettext("Reset the quota of %(subject)s under the policy “%(policy)s”.")
+        return _after_reset(spent, words % self.cleaned_data)
+
+
+def _after_reset(spent: list[str] | None, words: str) -> Done:
+    if spent is None:
+        return Done(str(resets.STORE_DOWN), changed=False)
+    return Done(words) if spent else Done(gettext("Nothing was found to reset."), changed=False)
 
 
 class AddOverride(Action):
@@ -93,8 +112,8 @@ class AddOverride(Action):
     )
     note = forms.CharField(label=_("Note"), required=False, max_length=1000)
 
-    def __init__(self, client: ClientProfile, data: Any = None) -> None:
-        super().__init__(client, data)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         policies = inventory.in_force(current_runtime().loader.snapshot)
         names = dict.fromkeys(policy.name for policy in policies)
         field: Any = self.fields["policy"]
@@ -129,7 +148,11 @@ class Lift(Action):
         if not (row := Override.objects.filter(pk=self.cleaned_data["override"]).first()):
             return Done(gettext("That override is gone already."), changed=False)
         Override.objects.filter(pk=row.pk).delete()
-        return Done(gettext("Deleted the override: %s.") % describe(row.rule()), deleted=row)
+        if row.banned_by:
+            words = gettext("Lifted the ban on %s, and reset the counter behind it.") % row.subject
+        else:
+            words = gettext("Deleted the override: %s.") % describe(row.rule())
+        return Done(words, deleted=row)
 
 
 class Grant(Action):
@@ -154,12 +177,24 @@ class Erase(Action):
     permission = "erase_client"
     sure = forms.BooleanField(label=_("I know that this cannot be undone"))
 
+    @cached_property
+    def at_stake(self) -> list[str]:
+        return list(erasure.at_stake(self.client))
+
+    @property
+    def is_allowed(self) -> bool:
+        """Erasing what was used gives a quota back, and erasing credit takes it away."""
+        return not self.at_stake or Grant.is_open_to(self.operator)
+
     def run(self) -> Done:
-        return Done(clients.erase(self.client))
+        if not self.is_allowed:
+            raise ValueError(gettext("Nothing was erased."))
+        return Done(erasure.erase(self.client))
 
 
 ACTIONS: dict[str, type[Action]] = {
     "reset": Reset,
+    "reset_quota": ResetQuota,
     "override": AddOverride,
     "lift": Lift,
     "grant": Grant,

@@ -6,10 +6,9 @@ from urllib.parse import urlencode
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.translation import gettext as _
 
 from django_throttlekit import models
-from django_throttlekit.admin.base import SinglePage, page_url, subject_links
+from django_throttlekit.admin.base import SinglePage, page_url, policy_label, subject_links
 from django_throttlekit.admin.client_actions import ACTIONS, Action, add_to_history, history_of
 from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import states
@@ -27,8 +26,14 @@ def _url(target: Target) -> str:
     return "?" + urlencode({field: text for field, text in target._asdict().items() if text})
 
 
-def _may(request: Any, action: type[Action]) -> bool:
-    return bool(request.user.has_perm(f"django_throttlekit.{action.permission}"))
+def _is_in_use(key: Target) -> bool:
+    """Whether anything is stored about a key's value, or any limit is counting it."""
+    if clients.is_known(key):
+        return True
+    status = client_status.of(client := clients.load(key))
+    reasons = [reason.subject for reason in status.reasons]
+    counted = [usage.subject for usage in status.usage if usage.used]
+    return client.denials().exists() or any(map(client.owns, (*reasons, *counted)))
 
 
 @admin.register(models.Client)
@@ -47,9 +52,9 @@ class ClientAdmin(SinglePage):
         if request.method != "POST":
             return self._page(request, client, {})
         kind = ACTIONS.get(name := request.POST.get("do", ""))
-        if not (kind and _may(request, kind)):
+        if not (kind and kind.is_open_to(request.user)):
             raise PermissionDenied
-        form = kind(client, request.POST)
+        form = kind(client, request.user, request.POST)
         if form.is_valid() and self._run(request, form):
             return HttpResponseRedirect(_url(client.target))
         return self._page(request, client, {name: form})
@@ -57,9 +62,8 @@ class ClientAdmin(SinglePage):
     def _search(self, request: HttpRequest, text: str) -> HttpResponse:
         found = clients.find(text) if text else []
         if len(found) == 1:
-            if found[0].alias and not clients.is_known(found[0]):
-                words = _("No user or address is called that, so it is taken for a key's value.")
-                messages.info(request, words)
+            if found[0].alias and not _is_in_use(found[0]):
+                return self.render(request, unknown_key=_url(found[0]))
             return HttpResponseRedirect(_url(found[0]))
         named = names(target.subject for target in found)
         return self.render(request, choices=[(_url(t), named[t.subject], t.subject) for t in found])
@@ -88,9 +92,9 @@ class ClientAdmin(SinglePage):
     ) -> HttpResponse:
         status = client_status.of(client)
         forms: dict[str, Any] = {
-            name: bound[name] if name in bound else kind(client)
+            name: bound[name] if name in bound else kind(client, request.user)
             for name, kind in ACTIONS.items()
-            if _may(request, kind)
+            if kind.is_open_to(request.user)
         }
         own = [
             u for u in status.usage if u.is_quota and u.subject in {client.subject, *status.shared}
@@ -107,7 +111,6 @@ class ClientAdmin(SinglePage):
             status=status,
             sentences=status.sentences(),
             forms=forms,
-            spent_quota=any(usage.is_quota and usage.used for usage in status.usage),
             history=history_of(client.subject),
             all_denials=page_url(request, "denial", q=" ".join(client.target).strip()),
             may_open_overrides=page_url(request, "override"),
@@ -139,5 +142,8 @@ def _tables(request: HttpRequest, status: ClientStatus) -> dict[str, object]:
             for row, state in zip(rules, states(rules), strict=True)
         ],
         "periods": periods,
-        "denials": [(row, links[row.subject], links.get(f"ip:{row.ip}", "")) for row in denials],
+        "denials": [
+            (row, policy_label(row.policy), links[row.subject], links.get(f"ip:{row.ip}", ""))
+            for row in denials
+        ],
     }

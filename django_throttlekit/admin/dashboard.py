@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.formats import date_format
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import SinglePage, page_url, subject_links
+from django_throttlekit.admin.base import SinglePage, page_url, policy_label, subject_links
 from django_throttlekit.audit import summaries, totals_report
 from django_throttlekit.audit.export import local
 from django_throttlekit.audit.summaries import REFUSED, Count, bound
@@ -39,7 +39,7 @@ _PERIODS = {
     "week": Period(_("Last 7 days"), 7 * DAY, 3 * HOUR),
     "month": Period(_("Last 30 days"), 30 * DAY, DAY // 2),
 }
-_KINDS = ("refused", "dry_run", "flagged")  # as the list of denials filters by them
+_KINDS = ("refused", "shed", "dry_run", "flagged")  # as the list of denials filters by them
 _REACH = {
     "hosts": _("all hosts"),
     "host": _("the workers of this host"),
@@ -140,18 +140,17 @@ def _by_policy(counts: list[Count], outcome: str) -> Counter[str]:
 
 def _policies(span: Span, counts: list[Count], period: Period) -> list[dict[str, Any]]:
     """A row for each policy: those that denied the most come first, and then the busiest."""
-    refused, flagged = _by_policy(counts, "refused"), _by_policy(counts, "flagged")
-    seen = totals_report.lately(period.length)
+    sums = {kind: _by_policy(counts, kind) for kind in ("refused", "shed", "flagged")}
+    turned_away, seen = sums["refused"] + sums["shed"], totals_report.lately(period.length)
     names = sorted(
-        {*refused, *flagged, *seen},
-        key=lambda name: (-refused[name], -seen[name].requests if name in seen else 0, name),
+        {*turned_away, *sums["flagged"], *seen},
+        key=lambda name: (-turned_away[name], -seen[name].requests if name in seen else 0, name),
     )
     return [
         {
-            "policy": name,
-            "refused": span.figure(refused[name], "refused", policy=name),
-            "flagged": span.figure(flagged[name], "flagged", policy=name),
+            "policy": policy_label(name),
             "total": seen.get(name),
+            **{kind: span.figure(sums[kind][name], kind, policy=name) for kind in sums},
         }
         for name in names[: 2 * _TOP]
     ]

@@ -11,12 +11,14 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit.admin.base import policy_label
 from django_throttlekit.audit.export import local
 from django_throttlekit.audit.summaries import REFUSED
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.models import Denial
+from django_throttlekit.overrides.precedence import ANY_POLICY
 from django_throttlekit.policies import inventory
 from django_throttlekit.runtime.lifetime import current_runtime
 
@@ -37,7 +39,8 @@ class PolicyFilter(_TextFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         names = {policy.name for policy in inventory.in_force(current_runtime().loader.snapshot)}
-        return [(name, name) for name in sorted({*names, *filter(None, [self.value()])})]
+        names.update(filter(None, [ANY_POLICY, self.value()]))
+        return [(name, policy_label(name)) for name in sorted(names)]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         return queryset.filter(policy=self.value()) if self.value() else queryset
@@ -47,7 +50,7 @@ class OutcomeFilter(_TextFilter):
     title, parameter_name = _("outcome"), "outcome"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [("refused", _("Refused in any way")), *Denial.Outcome.choices]
+        return [("refused", _("Refused, but not shed")), *Denial.Outcome.choices]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         outcomes = REFUSED if self.value() == "refused" else [self.value()]

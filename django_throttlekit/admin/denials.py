@@ -1,6 +1,7 @@
 """The list of denials, and what can be done with those that an operator selects."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,13 @@ from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import ReadOnlyPage, SearchPage, subject_links
+from django_throttlekit.admin.base import (
+    ReadOnlyPage,
+    SearchPage,
+    policy_label,
+    searched_names,
+    subject_links,
+)
 from django_throttlekit.admin.client_actions import add_to_history
 from django_throttlekit.admin.denial_filters import (
     OutcomeFilter,
@@ -73,8 +80,8 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
     change_list_template = "throttlekit/admin/denials.html"
     list_display = ["when", "client", "limit", "outcome", "count"]
     list_filter = [OutcomeFilter, SpanFilter, PolicyFilter]
-    fields = ["client", *denial_search.FIELDS]
-    readonly_fields = ["client"]
+    fields = ["client", "policy_name", *(f for f in denial_search.FIELDS if f != "policy")]
+    readonly_fields = ["client", "policy_name"]
     search_fields = ["subject"]
     search_help_text = _(
         "An address, or a network such as 203.0.113.0/24; a user's name, email or ID; "
@@ -85,7 +92,7 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
     paginator = CappedPaginator
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
-    actions = ["reset_subjects", "block_subjects", "export_csv"]
+    actions = ["reset_subjects", "reset_quotas", "block_subjects", "export_csv"]
 
     @admin.display(description=_("last"))
     def when(self, denial: Denial) -> str:
@@ -95,9 +102,13 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
     def client(self, denial: Any) -> str:
         return _in_lines(*denial.links)
 
+    @admin.display(description=_("policy"))
+    def policy_name(self, denial: Denial) -> str:
+        return policy_label(denial.policy)
+
     @admin.display(description=_("policy and request"))
     def limit(self, denial: Denial) -> str:
-        reached = f"{denial.policy}, {denial.rate}" if denial.rate else denial.policy
+        reached = ", ".join(filter(None, [policy_label(denial.policy), denial.rate]))
         return _in_lines(reached, f"{denial.method} {denial.route}")
 
     def get_object(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -130,6 +141,9 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
     def has_reset_permission(self, request: Any) -> bool:
         return bool(request.user.has_perm("django_throttlekit.reset_subject"))
 
+    def has_grant_permission(self, request: Any) -> bool:
+        return bool(request.user.has_perm("django_throttlekit.grant_quota"))
+
     def has_block_permission(self, request: Any) -> bool:
         return bool(request.user.has_perm("django_throttlekit.add_override"))
 
@@ -143,23 +157,38 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
         messages.error(request, gettext("Select at most %d denials.") % MAX_ACTED_ON)
         return []
 
-    @admin.action(description=_("Reset the subjects' counters"), permissions=["reset"])
+    @admin.action(description=_("Reset the limits that refused them"), permissions=["reset"])
     def reset_subjects(self, request: HttpRequest, queryset: Any) -> None:
-        chosen = self._chosen(request, queryset)
-        for policy in {denial.policy for denial in chosen}:
-            pairs = {(row.subject, row.counters) for row in chosen if row.policy == policy}
-            if resets.reset(pairs, policy) is None:
+        chosen, done = self._chosen(request, queryset), set[str]()
+        for policy, rate in sorted({(row.policy, row.rate) for row in chosen}):
+            if not rate or resets.is_quota(policy, rate):
+                messages.warning(request, _why_no_reset(policy, rate))
+                continue
+            rows = [row for row in chosen if (row.policy, row.rate) == (policy, rate)]
+            if resets.reset_limit({(r.subject, r.counters) for r in rows}, policy, rate) is None:
                 messages.error(request, resets.STORE_DOWN)
                 return
-            for subject in {subject for subject, _counters in pairs}:
-                words = gettext("Reset their counters under the policy “%s”.") % policy
+            words = gettext("Reset their count of %(rate)s under the policy “%(policy)s”.")
+            for subject in {row.subject for row in rows}:
+                add_to_history(request, subject, words % {"rate": rate, "policy": policy})
+                done.add(subject)
+        _report_reset(request, chosen, len(done))
+
+    @admin.action(description=_("Reset their quotas under those policies"), permissions=["grant"])
+    def reset_quotas(self, request: HttpRequest, queryset: Any) -> None:
+        chosen, done = self._chosen(request, queryset), set[str]()
+        for policy in sorted({row.policy for row in chosen}):
+            spent = resets.reset_quotas((r.subject for r in chosen if r.policy == policy), policy)
+            if spent is None:
+                messages.error(request, resets.STORE_DOWN)
+                return
+            words = gettext("Reset their quota under the policy “%s”.") % policy
+            for subject in spent:
                 add_to_history(request, subject, words)
-        if count := len({denial.subject for denial in chosen}):
-            messages.success(
-                request, ngettext("Reset %d subject.", "Reset %d subjects.", count) % count
-            )
-        for sentences in _still_refused(chosen):
-            messages.warning(request, sentences)
+                done.add(subject)
+        if chosen and not done:
+            messages.warning(request, gettext("Nothing was found to reset."))
+        _report_reset(request, chosen, len(done))
 
     @admin.action(description=_("Block the subjects for a day"), permissions=["block"])
     def block_subjects(self, request: HttpRequest, queryset: Any) -> None:
@@ -191,7 +220,9 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
 
     @admin.action(description=_("Export as CSV"), permissions=["export"])
     def export_csv(self, request: HttpRequest, queryset: Any) -> StreamingHttpResponse:
-        chunks = export.csv_chunks([*denial_search.FIELDS, "name"], _records(queryset))
+        chunks = export.csv_chunks(
+            [*denial_search.FIELDS, "name"], _records(queryset, searched_names(request))
+        )
         disposition = {"Content-Disposition": 'attachment; filename="denials.csv"'}
         return StreamingHttpResponse(chunks, export.CONTENT_TYPE, headers=disposition)
 
@@ -201,7 +232,8 @@ def _add_links(request: HttpRequest, rows: Iterable[Any]) -> None:
     every = [
         (row, (row.subject, denial_search.user_of(row), row.ip and f"ip:{row.ip}")) for row in rows
     ]
-    links = subject_links(request, {each for _row, own in every for each in own if each})
+    named = {each for _row, own in every for each in own if each}
+    links = subject_links(request, named, searched_names(request))
     for row, own in every:
         row.links = [links[subject] for subject in dict.fromkeys(own) if subject]
 
@@ -211,12 +243,12 @@ def _in_lines(first: str, *others: str) -> str:
     return format_html("<div>{}{}</div>", first, quiet)
 
 
-def _records(queryset: Any) -> Iterator[list[object]]:
+def _records(queryset: Any, typed: dict[str, str]) -> Iterator[list[object]]:
     """Each row's `FIELDS`, with its user by name, and then its subject's name."""
     coming = queryset.iterator()
     while batch := list(islice(coming, _NAMES_AT_ONCE)):
         named = names(
-            subject for row in batch for subject in (row.subject, denial_search.user_of(row))
+            (each for row in batch for each in (row.subject, denial_search.user_of(row))), typed
         )
         for row in batch:
             cells = {field: getattr(row, field) for field in denial_search.FIELDS}
@@ -226,15 +258,32 @@ def _records(queryset: Any) -> Iterator[list[object]]:
             ]
 
 
-def _still_refused(chosen: list[Denial]) -> Iterator[str]:
+def _why_no_reset(policy: str, rate: str) -> str:
+    if rate:
+        words = gettext("%(rate)s under “%(policy)s” is a quota, whose reset is another action.")
+    else:
+        words = gettext("Some denials under “%(policy)s” came from no counter, so reset nothing.")
+    return words % {"rate": rate, "policy": policy_label(policy)}
+
+
+def _report_reset(request: HttpRequest, chosen: list[Denial], count: int) -> None:
+    if count:
+        words = ngettext("Reset %d subject.", "Reset %d subjects.", count)
+        messages.success(request, words % count)
+    for sentences in _still_refused(chosen, searched_names(request)):
+        messages.warning(request, sentences)
+
+
+def _still_refused(chosen: list[Denial], typed: dict[str, str]) -> Iterator[str]:
     people = list(
         dict.fromkeys(denial_search.user_of(denial) or denial.subject for denial in chosen)
     )
     for subject in people[:_MAX_CHECKED]:
         try:
-            after = client_status.of(clients.load(Target(subject)))
+            client = clients.load(Target(subject))
         except ValueError:  # the row of denials for which there was no room
             continue
+        after = client_status.of(replace(client, name=names([subject], typed)[subject]))
         if sentences := after.still_refused():
             yield " ".join(sentences)
     if len(people) > _MAX_CHECKED:

@@ -51,7 +51,9 @@ class ExplanationAdmin(SinglePage):
             form.add_error(None, str(error))
             return self.render(request, form=form)
         blocked = [found.block.subject] if found.block else []
-        links = subject_links(request, [*blocked, *(line.subject for line in found.policies)])
+        links = subject_links(
+            request, [*blocked, *(line.subject for line in found.policies)], found.typed
+        )
         lines = [
             (line, links[line.subject], line.override and describe(line.override))
             for line in found.policies

@@ -11,7 +11,7 @@ from django.utils import timezone
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_throttlekit.admin.base import SearchPage, subject_links
+from django_throttlekit.admin.base import SearchPage, searched_names, subject_links
 from django_throttlekit.admin.editing import EditPage
 from django_throttlekit.admin.override_form import DOUBLE_CLICK, OverrideForm
 from django_throttlekit.models import Override
@@ -22,19 +22,32 @@ from django_throttlekit.support.targets import Target
 _FEW = 500  # rows
 
 
+class BanFilter(admin.SimpleListFilter):
+    title, parameter_name = _("kind"), "bans"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("only", _("Bans")), ("none", _("All but bans"))]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        wanted = {"only": Q(banned_by__gt=""), "none": Q(banned_by="")}
+        return queryset.filter(wanted.get(self.value() or "", Q()))
+
+
 @admin.register(Override)
 class OverrideAdmin(EditPage, SearchPage):
     form = OverrideForm
     change_form_template = "throttlekit/admin/override_form.html"
     fields = ["action", "kind", "who", "policy", "rate", "duration", "expires_at", "note"]
     list_display = ["what", "client", "on", "state", "ends", "note"]
-    list_filter = ["action"]
+    list_filter = ["action", BanFilter]
     search_fields = ["policy", "note"]
     search_help_text = _("An address, a user, a key's value, a policy or words of the note.")
     ordering = ["-pk"]
 
     @admin.display(description=_("action"), ordering="action")
     def what(self, row: Any) -> object:
+        if row.banned_by:
+            return gettext("Ban")
         return gettext("Rate %s") % row.rate if row.action == "rate" else row.get_action_display()
 
     @admin.display(description=_("client"))
@@ -56,7 +69,7 @@ class OverrideAdmin(EditPage, SearchPage):
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         changelist = super().get_changelist_instance(request)
         rows = list(changelist.result_list)
-        links = subject_links(request, (row.subject for row in rows))
+        links = subject_links(request, (row.subject for row in rows), searched_names(request))
         for row, state in zip(rows, effects.states(rows), strict=True):
             row.found, row.client_link = state, links[row.subject]
         return changelist
@@ -92,6 +105,8 @@ class OverrideAdmin(EditPage, SearchPage):
             form.repeats = not created and timezone.now() - kept.created_at < DOUBLE_CLICK
             done = gettext("Saved: %s.") if created else gettext("It was there already: %s.")
         elif form.has_changed():
+            if {"action", "kind", "who", "policy"}.intersection(form.changed_data):
+                obj.banned_by = ""  # it is now the operator's own override
             obj.save()
             done = gettext("Saved: %s.")
         self.report(request, done and done % describe(obj.rule()), effects.state(obj).notes)

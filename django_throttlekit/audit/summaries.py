@@ -21,7 +21,8 @@ from django_throttlekit.runtime.database import UNUSABLE, session, writing
 
 SPAN = 30 * MINUTE
 FEW = 10_000  # so many rows are quick to add up anew each time
-REFUSED = ("denied", "blocked", "shed", "invalid", "unavailable")  # the others let it through
+# Shedding says nothing about a client, so it is counted apart. The other outcomes let it through.
+REFUSED = ("denied", "blocked", "invalid", "unavailable")
 _GRACE = MINUTE  # for workers to write the last denials of a span
 _TOP = 20  # the subjects that are kept of each span
 INTERVAL, _AT_ONCE = 300.0, 4  # a worker's seconds between looks, and the spans of one look

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
 
+from django.core.handlers.asgi import ASGIRequest
 from django.db.models import Sum
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -17,6 +18,7 @@ from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.runtime.database import UNUSABLE
 from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.web import current_request
 
 
 def lately(span: int = DAY) -> dict[str, Total]:
@@ -30,12 +32,18 @@ def lately(span: int = DAY) -> dict[str, Total]:
 
 
 def flags(policies: Iterable[Policy]) -> dict[str, list[str]]:
-    """Sentences about each policy that has matched no request, or whose key never arrives."""
-    config = current_runtime().config
-    if not (config.enabled and config.audit):  # nothing is counted
-        return {}
-    totals = lately()
-    found = {policy.name: _flag(policy, totals.get(policy.name, Total())) for policy in policies}
+    """Sentences about each policy that does less than it seems to, such as match no request."""
+    config, found = current_runtime().config, {}
+    totals = lately() if config.enabled and config.audit else None  # else nothing is counted
+    is_asgi = isinstance(current_request.current.get(), ASGIRequest)
+    for policy in policies:
+        if is_asgi and policy.parsed["max_wait"]:
+            found[policy.name] = _(
+                "Its max_wait does not protect a site that runs under ASGI, as this page does: "
+                "requests queue after they have passed it. Use concurrency."
+            )
+        elif totals is not None:
+            found[policy.name] = _flag(policy, totals.get(policy.name, Total()))
     return {name: [sentence] for name, sentence in found.items() if sentence}
 
 

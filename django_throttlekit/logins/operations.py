@@ -21,7 +21,12 @@ from django_throttlekit.runtime.lifetime import current_runtime
 def subjects_of(user: Any) -> list[str]:
     """The subjects of the user's names, folded and not. The guard's subjects contain them."""
     own = list(names.own_names(user)) if is_guarded() else []
-    return sorted({*map(names.subject_of, own), *map(verbatim, own)})
+    return sorted({subject for name in own for subject in spellings(name)})
+
+
+def spellings(name: str) -> list[str]:
+    """The subjects of one name that is typed at a login, folded and not."""
+    return [names.subject_of(name), verbatim(names.tidy(name))]
 
 
 def login_path() -> str | None:

@@ -131,5 +131,7 @@ def blocked(rule: Rule, subject: str, applied: Applied | None) -> Violation:
     # A block for all policies holds even under one that lets requests through.
     kind: Kind = (applied.let_through_as if applied and rule.policy else None) or "blocked"
     wait = max(rule.expires - clock.now(), 1) / 1000 if rule.expires else None
-    name = applied.policy.name if applied else precedence.ANY_POLICY
+    name = rule.policy or precedence.ANY_POLICY
+    if subject == subjects.GLOBAL:  # the policy counts everybody together, and few are blocked
+        subject = rule.subject
     return Violation(kind, subject, Decision(False, retry_after=wait, policy=name), applied, rule)

@@ -16,6 +16,7 @@ from django_throttlekit.core.rates import parse_rates
 from django_throttlekit.errors import unknown
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.overrides.index import RATE
+from django_throttlekit.overrides.precedence import ANY_POLICY
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.addresses import Network
 from django_throttlekit.policies.editing.listing import stored_snapshot
@@ -104,6 +105,8 @@ def validate(override: Override, before: Override | None = None) -> None:
         override.expires_at = showable(override.expires_at)
         if override.expires_at <= moment(clock.now() - 1000):
             errors["expires_at"] = _("That is in the past.")
+    if override.policy.strip() == ANY_POLICY:  # as a denial has it
+        override.policy = ""
     try:
         if override.policy != before.policy:
             override.policy = policy_name(override.policy)
@@ -154,7 +157,7 @@ def add(new: Override) -> Saved:
 
 
 def _says(override: Override) -> tuple[str, ...]:
-    return override.action, override.subject, override.alias, override.rate
+    return override.action, override.subject, override.alias, override.rate, override.banned_by
 
 
 def _outlasts(one: Override, other: Override) -> bool:

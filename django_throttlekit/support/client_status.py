@@ -1,17 +1,18 @@
 """Whether a client is refused now, by what, and until when."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from math import inf
 from typing import NamedTuple
 
+from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.clock import moment
-from django_throttlekit.core.rates import DAY
+from django_throttlekit.core.clock import moment, ms_of
+from django_throttlekit.core.rates import DAY, MINUTE
 from django_throttlekit.logins import operations as logins
 from django_throttlekit.logins.policies import ACCOUNT, CLIENT
 from django_throttlekit.models import Denial, Override, QuotaUsage
@@ -31,6 +32,7 @@ from django_throttlekit.web import urls, waits
 
 _DENIALS, _ADDRESSES, _LOCKOUTS = 100, 5, 10  # the most recent of each that are looked at
 _SLACK = 50  # milliseconds
+_LATELY = 10 * MINUTE
 
 
 def wait_until(ends: int) -> str:
@@ -46,24 +48,29 @@ class DenialReason(NamedTuple):
     ends: int | None  # None if no wait would help
     block: Rule | None = None
 
-    def words(self) -> str:
+    def words(self, typed: Mapping[str, str] | None = None) -> str:
         """The reason as a phrase, such as "by the policy “api”, for 5 minutes"."""
-        if not self.block:
-            cause = _("by the policy “%s”") % self.policy
-        else:
-            who = names([self.block.subject])[self.block.subject]
-            cause = _("by a block on %s") % who
-            if self.policy:
+        cause, who, policy = _("by the policy “%(policy)s”"), "", self.policy
+        if self.block:
+            who = names([self.block.subject], typed)[self.block.subject]
+            if ban := self._rows().exclude(banned_by="").first():
+                cause, policy = _("by a ban on %(who)s for going over “%(policy)s”"), ban.banned_by
+            elif policy:
                 cause = _("by a block on %(who)s under the policy “%(policy)s”")
-                cause %= {"who": who, "policy": self.policy}
+            else:
+                cause = _("by a block on %(who)s")
+        cause %= {"who": who, "policy": policy}
         if self.ends is None:
             return _("%s, with no end") % cause
         return _("%(cause)s, for %(wait)s") % {"cause": cause, "wait": wait_until(self.ends)}
 
     def note(self) -> str:
         """A sentence with what was noted on the block, if anything was."""
-        rows = Override.objects.filter(pk=self.block.pk) if self.block else ()
+        rows = self._rows().filter(banned_by="")
         return "".join(_("Its note says: %s") % row.note for row in rows if row.note)
+
+    def _rows(self) -> QuerySet[Override]:
+        return Override.objects.filter(pk__in=[self.block.pk] if self.block else [])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +85,7 @@ class ClientStatus:
     # Addresses that are locked out of signing in. Nothing says whether a user is at one of them.
     lockouts: list[DenialReason]
     failed_logins: int  # if they are enough for a lockout, at an address that no denial has named
+    may_be_at_blocked_address: bool
     exempt: bool
     store_down: bool
     closed: list[str]  # the policies that refuse every request because the store is down
@@ -90,7 +98,8 @@ class ClientStatus:
             sentence = _("%(name)s is refused now %(place)s%(how)s.")
             if said:
                 sentence = _("They are also refused %(place)s%(how)s.")
-            sentence %= {"name": name, "place": place and f"{place} ", "how": reason.words()}
+            how = reason.words(self.client.typed)
+            sentence %= {"name": name, "place": place and f"{place} ", "how": how}
             said.append(f"{sentence} {reason.note()}".strip())
         if self.exempt:
             return [_("%s is exempt from every limit.") % name]
@@ -114,7 +123,21 @@ class ClientStatus:
                 "failed. A reset frees them there."
             )
             return [sentence % {"name": name, "count": self.failed_logins}]
-        return said or [_("%s is not refused now.") % name]
+        return said or [_("%s is not refused now.") % name, *self._doubts()]
+
+    def _doubts(self) -> Iterator[str]:
+        """Sentences on what may refuse a client whose counters and overrides are in order."""
+        lately = [row for row in self.denials if ms_of(row.last_at) > clock.now() - _LATELY]
+        for policy, outcome in dict.fromkeys((row.policy, row.outcome) for row in lately):
+            if outcome == Denial.Outcome.SHED:
+                yield _("But “%s” has lately shed their requests, as the site was busy.") % policy
+            elif outcome == Denial.Outcome.INVALID:
+                yield _("But “%s” has lately answered them 400, as it could read no cost.") % policy
+        if self.may_be_at_blocked_address:
+            yield _(
+                "But some addresses are blocked, and a denial there may not name them. "
+                "If they are still refused, ask for their address and look that up."
+            )
 
     def still_refused(self) -> list[str]:
         """The sentences if anything refuses the client, for an action that meant to free them."""
@@ -165,6 +188,7 @@ def of(client: ClientProfile) -> ClientStatus:
         denials=recent,
         lockouts=lockouts,
         failed_logins=_failed_logins(runtime, client, found),
+        may_be_at_blocked_address=not network and _blocks_any_address(runtime),
         exempt=bool(network and runtime.addressing.at(network.network_address).exempt),
         store_down=down,
         closed=[policy.name for policy in in_force if down and _fails_closed(runtime, policy)],
@@ -255,6 +279,11 @@ def _blocks(
         if not (rule.policy and lookup.policy.dry_run):
             seen.add(rule)
             yield DenialReason(lookup.subject, rule.policy, rule.expires, rule)
+
+
+def _blocks_any_address(runtime: Runtime) -> bool:
+    blocks = Override.objects.live().filter(action=BLOCK, subject__startswith="ip:")
+    return runtime.config.enabled and blocks.exists()
 
 
 def _failed_logins(runtime: Runtime, client: ClientProfile, found: list[LimitUsage]) -> int:

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from django.utils.translation import gettext as _
+
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import ms_of
-from django_throttlekit.core.rates import longest, parse_rates
+from django_throttlekit.core.rates import Rate, longest, parse_rates
 from django_throttlekit.core.types import NEVER, Algorithm, Charge, Limit
 from django_throttlekit.engine import counters
 from django_throttlekit.engine.judge import shown
@@ -28,6 +30,7 @@ from django_throttlekit.quotas import rows
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support.synthetic_request import SyntheticCaller
 from django_throttlekit.support.targets import network_in
+from django_throttlekit.web import waits
 
 OTHER_POLICIES = Policy.build("*", {"rate": None}, "")  # stands for those that no override names
 
@@ -63,11 +66,21 @@ class LimitUsage(NamedTuple):
     policy: Policy
     subject: str
     words: str
+    rate: str  # as a denial names it
     is_quota: bool
     used: int
     limit: int | None  # None if each request decides it, and none has shown it lately
     over: bool
     ends: int | None  # when it stops being over, if a wait would help
+    ban: str  # a sentence, if going over brings a ban
+
+
+def ban_words(policy: Policy) -> str:
+    """A sentence on the ban for going over one of the policy's windows, or "" if it has none."""
+    if policy.dry_run or not (length := policy.parsed["ban"]):
+        return ""
+    sentence = _("Going over “%(policy)s” brings a ban from the whole site, for %(length)s.")
+    return sentence % {"policy": policy.name, "length": waits.length(length / 1000)}
 
 
 def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
@@ -88,11 +101,13 @@ def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
                 policy=lookup.policy,
                 subject=counter.charge.subject,
                 words=counter.words,
+                rate=_rate_of(limit),
                 is_quota=limit.is_quota,
                 used=status.capacity - reading.remaining if limit.slots else reading.used,
                 limit=status.capacity if counter.certain else None,
                 over=over,
                 ends=reading.retry_at if over and status.wait < NEVER else None,
+                ban=ban_words(lookup.policy) if limit.is_rate and not limit.is_quota else "",
             )
 
 
@@ -153,24 +168,29 @@ def _as_last_seen(runtime: Runtime, lookup: Lookup) -> list[Counter]:
     usual = [limit for limit in policy.known_limits() if not limit.is_quota]
     found = {limit.counter: _counter(one, limit)._replace(certain=False) for limit in usual}
     for row in lookup.periods:
-        words = "".join(limit_words(x, policy) for x in _limits(policy, row.rate) if x.is_rate)
+        words = "".join(limit_words(x, policy) for x in limits_at(policy, row.rate) if x.is_rate)
         quota = rows.charge_of(row)._replace(cost=1, balance=None)
         found[quota.limit.counter] = Counter(quota, words)
     rerated = rule and rule.action == RATE
     rate = rule.rate if rule and rerated else denial.rate if denial else ""
     age = clock.now() - ms_of(denial.last_at) if denial and not rerated else 0
-    for limit in _limits(policy, rate):
+    for limit in limits_at(policy, rate):
         if limit.is_rate and not limit.is_quota and age < longest(limit.window):
             found[limit.counter] = _counter(one, limit)
     # A store judges a penalty after the rates before it.
     return sorted(found.values(), key=lambda counter: not counter.charge.limit.is_rate)
 
 
+def _rate_of(limit: Limit) -> str:
+    return f"{limit.quota} at once" if limit.slots else str(Rate(limit.quota, limit.window))
+
+
 def _counter(one: Applied, limit: Limit) -> Counter:
     return Counter(charge(one, limit), limit_words(limit, one.policy))
 
 
-def _limits(policy: Policy, rate: str) -> Limits:
+def limits_at(policy: Policy, rate: str) -> Limits:
+    """The limits that the policy has at a rate that a denial, an override or the ledger shows."""
     with suppress(ValueError):  # the rate is blank, or a number of slots
         return policy.limits_for(parse_rates(rate))
     return ()

@@ -1,23 +1,23 @@
-"""Finding and erasing clients. A client is a user, address, key or instance, with its subjects."""
+"""Finding clients. A client is a user, address, key or instance, with its subjects."""
 
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from django.apps import apps
-from django.db import transaction
-from django.db.models import Min, Q, QuerySet
+from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
-from django_throttlekit.audit import denial_search, summaries
+from django_throttlekit.audit import denial_search
 from django_throttlekit.errors import shown
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.policies import subjects
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.support import targets
-from django_throttlekit.support.names import instances_of, names, unknown_models
+from django_throttlekit.support.names import instances_of, names, unknown_models, with_typed_names
 from django_throttlekit.support.synthetic_request import SCHEMES
 from django_throttlekit.support.targets import Target
 
@@ -43,10 +43,10 @@ class ClientProfile:
     def user(self) -> Any:
         return self.instance if self.subject.startswith("user:") else None
 
-    @property
+    @cached_property
     def typed(self) -> dict[str, str]:
         """A name for each digest of what a user types to sign in."""
-        return dict.fromkeys(self.subjects[1:] if self.user else (), _("%s as typed") % self.name)
+        return targets.typed_by([self.user] if self.user else [])
 
     def owns(self, subject: str) -> bool:
         """Whether a subject is one of theirs, has one as a part, or lies in their network."""
@@ -77,12 +77,14 @@ def load(target: Target) -> ClientProfile:
 def spelled(named: list[list[Target]], found: Iterable[str]) -> dict[str, str]:
     """Subjects as a command prints them. A digest of a named user's login becomes their name."""
     typed = {name: words for each in named for name, words in load(each[0]).typed.items()}
-    plain = {subject: subject for subject in found}
-    return plain | names((s for s in plain if typed.keys() & s.split("+")), typed)
+    return with_typed_names(found, typed)
 
 
 def find(text: str) -> list[Target]:
-    """Whoever a name, an email, an address, a subject or a key's value could mean."""
+    """Whoever a name, an email, an address, a subject or a key's value could mean.
+
+    Text that fits nobody is taken for a key's value.
+    """
     text = text.replace("\0", "").strip()
     found = [Target(subjects.of_user_id(user.pk)) for user in targets.users(text)]
     for read in targets.of_address, targets.of_digests, read_subject:
@@ -90,6 +92,7 @@ def find(text: str) -> list[Target]:
             found.append(read(text))
     if not found:
         found += _token_owners(text)
+        found += (Target(subjects.of_user_id(user.pk)) for user in targets.users_called(text))
     spellings = [targets.of_key(each) for each in (text, *(f"{s} {text}" for s in SCHEMES))]
     # A user's page covers what they type at a login, so only the value as a key counts here.
     found += [target for target in spellings if is_known(target)]
@@ -118,28 +121,3 @@ def is_known(key: Target) -> bool:
         or Override.objects.filter(subject=subject).exists()
         or quotas.periods(subject).exists()
     )
-
-
-def erase(client: ClientProfile) -> str:
-    """Delete a client's denials, own overrides and ledger rows, and say how many of each."""
-    rows, mentioning = client.denials().order_by(), Q(alias__in=client.subjects)
-    for subject in client.subjects:
-        mentioning |= Q(subject__contains=subject)
-    theirs = [
-        row.pk
-        for row in Override.objects.filter(mentioning)
-        if client.owns(row.subject) or row.alias in client.subjects
-    ]
-    with transaction.atomic(rows.db):
-        if first := rows.aggregate(first=Min("minute"))["first"]:
-            summaries.forget(first)
-        deleted = {
-            "denials": rows.delete()[0],
-            "overrides": Override.objects.filter(pk__in=theirs).delete()[0],
-            "periods": sum(map(quotas.erase, client.subjects)),
-        }
-    sentence = _(
-        "Erased. Rows of denials: %(denials)d. Overrides: %(overrides)d. "
-        "Periods of quotas: %(periods)d."
-    )
-    return sentence % deleted

@@ -1,14 +1,14 @@
 """What would happen to a request, found without spending anything."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.utils import translation
 from django.utils.translation import gettext as _
 
+from django_throttlekit.core.rates import short_duration
 from django_throttlekit.core.types import NEVER
 from django_throttlekit.engine.counters import preview
 from django_throttlekit.engine.judge import shown as as_shown
@@ -23,10 +23,14 @@ from django_throttlekit.policies.editing.listing import limit_words
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.runtime.process import Runtime
+from django_throttlekit.support import targets
 from django_throttlekit.support.client_status import DenialReason
+from django_throttlekit.support.client_usage import ban_words
 from django_throttlekit.support.synthetic_request import SCHEMES, SyntheticCaller, anonymous
 from django_throttlekit.web import urls, waits
 from django_throttlekit.web.frameworks import handover_to
+
+_AUTHORIZATION = Key("header", "authorization")
 
 
 class LimitLine(NamedTuple):
@@ -55,12 +59,13 @@ class PolicyLine(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    outcome: str  # allowed, denied, blocked, exempt, off or unavailable
+    outcome: str  # allowed, denied, blocked, invalid, unavailable, unauthenticated, exempt or off
     reason: str  # the outcome and its cause, in a sentence
     notes: list[str]
     view: str
     policies: list[PolicyLine]
     block: Rule | None  # one that refuses the request
+    typed: Mapping[str, str] = {}  # a name for each digest of the login name that was given
 
 
 def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -> Explanation:
@@ -85,22 +90,52 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
         asked = request.path_info
         _resolve(request)
         outcome = _with_each_scheme(runtime, caller, user)
-    remarks = []
-    if attempt := logins.attempt(request, caller.typed_value or caller.username):
+        remarks = [*_shedding(runtime, caller, user, outcome)]
+    name, typed = caller.typed_value or caller.username, targets.typed_by(filter(None, [user]))
+    if attempt := logins.attempt(request, name):
         guarded = preview(runtime, attempt.caller, attempt.bindings, outcome)
         if logins.is_login(request):
             outcome = guarded
+            typed |= dict.fromkeys(logins.spellings(name), _("%s as typed") % name)
+            remarks.append(
+                _(
+                    "This is for a browser that has not signed in to the account. "
+                    "One that has is counted apart, and may get in when this is refused."
+                )
+            )
         elif guarded.refusal and not outcome.refusal:
-            remarks.append(_("But if its view checks a password: %s") % _reason(guarded, False))
+            denied = _reason(guarded, False, typed)
+            remarks.append(_("But if its view checks a password: %s") % denied)
     refusal, down = outcome.refusal, bool(runtime.stores.primary.error)
+    kind: str = refusal.kind if refusal else "allowed"
+    reason = _reason(outcome, down, typed)
+    if caller.turned_away and not refusal:
+        sentence = _("The view answers %d before its limits apply: the request has no valid token.")
+        kind, reason = "unauthenticated", sentence % caller.turned_away
     return Explanation(
-        outcome=refusal.kind if refusal else "allowed",
-        reason=_reason(outcome, down),
+        outcome=kind,
+        reason=reason,
         notes=[*remarks, *_notes(caller, asked, outcome)],
         view=request.resolver_match.view_name if request.resolver_match else "",
         policies=_lines(outcome, down),
         block=refusal.rule if refusal else None,
+        typed=typed,
     )
+
+
+def _shedding(
+    runtime: Runtime, caller: SyntheticCaller, user: Any, outcome: Outcome
+) -> Iterator[str]:
+    """A sentence for each policy that would shed the same request, had it waited long."""
+    if not any(one.policy.parsed["max_wait"] for one in outcome.applied):
+        return
+    late = copy.copy(caller)
+    late.wait = NEVER
+    for one in _through_entry_points(runtime, late, user).applied:
+        if one.refused_as == "shed" and not one.soft:
+            sentence = _("“%(policy)s” sheds it with a 503 if it waits over %(wait)s for a worker.")
+            most = short_duration(one.policy.parsed["max_wait"])
+            yield sentence % {"policy": one.policy.name, "wait": most}
 
 
 def _resolve(request: Any) -> None:
@@ -115,13 +150,24 @@ def _with_each_scheme(runtime: Runtime, caller: SyntheticCaller, user: Any) -> O
     """Try a bare token with each scheme before it, and take the spelling that is in use."""
     token, request = caller.typed_value, caller.request
     bare = len(token.split()) == 1
-    outcomes = []
+    outcomes, rejected = list[Outcome](), None
     for header in [token, *(f"{scheme} {token}" for scheme in SCHEMES if bare)]:
         request.META["HTTP_AUTHORIZATION"] = header
         vars(request).pop("headers", None)  # a cached property, which DRF reads
-        outcomes.append(_through_entry_points(runtime, caller, user))
-        if caller.has_token:
-            return outcomes[-1]
+        outcome = _through_entry_points(runtime, caller, user)
+        if caller.has_token or (caller.turned_away and not outcomes):
+            return outcome
+        if caller.turned_away:
+            rejected = outcome, caller.turned_away
+        else:
+            outcomes.append(outcome)
+    # A bare value that the view rejects as a token may be meant for a key, such as a header's.
+    keys = {key for each in outcomes for one in each.applied for key in one.policy.keys}
+    is_for_key = any(key.spec.takes_typed_value and key != _AUTHORIZATION for key in keys)
+    if rejected and not is_for_key:
+        outcome, caller.turned_away = rejected
+        return outcome
+    caller.turned_away = 0
     return max(outcomes, key=lambda o: (bool(o.refusal), sum(s.reading.used for s in o.statuses)))
 
 
@@ -132,12 +178,13 @@ def _through_entry_points(runtime: Runtime, caller: SyntheticCaller, user: Any) 
     router = runtime.loader.load().router
     match = request.resolver_match
     view = inventory.throttles_on(match.func)[0] if match else None
-    if view and caller.typed_value:
-        user = _authenticate(view, request) or user
+    if view:
+        caller.turned_away = _authenticate(view, request, user)
+        user = request.user if caller.has_token else user
     early = copy.copy(caller)
     early.early = bool(match and handover_to(match.func))
     first = preview(runtime, early, urls.bindings_at(router, request.path_info), NO_OUTCOME)
-    if not match:
+    if not match or caller.turned_away:
         return first
     if view or first.planned.deferred:
         request.user = user or anonymous()  # the view has loaded it by then
@@ -147,23 +194,29 @@ def _through_entry_points(runtime: Runtime, caller: SyntheticCaller, user: Any) 
     return preview(runtime, caller, [*first.planned.deferred, *later], first)
 
 
-def _authenticate(view: Any, request: Any) -> Any:
-    """The user whose token the request has, as a DRF view would find them."""
+def _authenticate(view: Any, request: Any, user: Any) -> int:
+    """Let a DRF view read the request's token. Gives the status with which it refuses, or 0."""
     from rest_framework.authentication import BasicAuthentication, SessionAuthentication
     from rest_framework.exceptions import APIException
+    from rest_framework.permissions import IsAuthenticated
     from rest_framework.request import Request
 
+    status = 401 if view.get_authenticate_header(Request(request)) else 403
+    if not request.META["HTTP_AUTHORIZATION"]:
+        return status if not user and IsAuthenticated in view.permission_classes else 0
     for authenticator in view.get_authenticators():
         if isinstance(authenticator, BasicAuthentication | SessionAuthentication):
             continue  # they take no token, and trying a password would count as a login
-        with suppress(APIException):
+        try:
             if found := authenticator.authenticate(Request(request)):
                 request.user, request.auth = found
-                return found[0]
-    return None
+                return 0
+        except APIException:
+            return status
+    return 0
 
 
-def _reason(outcome: Outcome, down: bool) -> str:
+def _reason(outcome: Outcome, down: bool, typed: Mapping[str, str]) -> str:
     refusal = outcome.refusal
     if not refusal and down:
         return _(
@@ -187,7 +240,9 @@ def _reason(outcome: Outcome, down: bool) -> str:
         block = DenialReason(
             refusal.subject, refusal.rule.policy, refusal.rule.expires, refusal.rule
         )
-        return f"{_('This request would be blocked %s.') % block.words()} {block.note()}".strip()
+        return (
+            f"{_('This request would be blocked %s.') % block.words(typed)} {block.note()}".strip()
+        )
     ends = None if wait is None else refusal.over[0].now + round(wait * 1000)
     return _("This request would be denied %s.") % DenialReason(refusal.subject, name, ends).words()
 
@@ -203,11 +258,20 @@ def _notes(caller: SyntheticCaller, asked: str, outcome: Outcome) -> Iterator[st
     keys = {key for one in outcome.applied for key in one.policy.keys}
     if caller.has_token:
         yield _("The token is that of %s.") % request.user
-    elif caller.typed_value and not any(key.spec.takes_typed_value for key in keys):
+    elif (
+        caller.typed_value
+        and not caller.turned_away
+        and not any(key.spec.takes_typed_value for key in keys)
+    ):
         yield _("The value is no token of this view, and no policy here counts by such a value.")
     for one in outcome.applied:
         if one.missing and one.policy.keys != (Key("user"),):
             yield _("The key of “%s” has no value, so it counts by address.") % one.policy.name
+        if one.refused_as in ("invalid", "unavailable"):
+            yield _("This request has no body and no headers, from which a cost may be read.")
+        has_window = any(limit.is_rate and not limit.is_quota for limit in one.limits)
+        if has_window and not one.soft and (ban := ban_words(one.policy)):
+            yield ban
     for violation in outcome.violations:
         if not violation.refuses:
             yield _("It is over “%s”, which lets it through.") % violation.decision.policy

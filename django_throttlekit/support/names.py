@@ -33,6 +33,12 @@ def names(subjects: Iterable[str], typed: Mapping[str, str] | None = None) -> di
     }
 
 
+def with_typed_names(subjects: Iterable[str], typed: Mapping[str, str]) -> dict[str, str]:
+    """Each subject as it is or, if it holds a digest whose text is known, by its name."""
+    plain = {subject: subject for subject in subjects}
+    return plain | names((s for s in plain if typed.keys() & s.split("+")), typed)
+
+
 def _plainly(part: str) -> str:
     kind, _colon, rest = part.partition(":")
     if kind in ("key", "field"):

@@ -26,6 +26,8 @@ class SyntheticCaller(RequestCaller):
 
     request: Any
     typed_value = ""  # the value of every key that reads one, such as a header or a form's field
+    wait: int | None = None  # the milliseconds that it has waited for a worker
+    turned_away = 0  # the status with which a DRF view refuses its credentials, if one does
     _identity: Identity | None = None
 
     def __init__(
@@ -95,8 +97,8 @@ class SyntheticCaller(RequestCaller):
         lent = super().for_callables(hook)
         return {**lent, "user": SimpleLazyObject(self.signed_in)} if self.early else lent
 
-    def waited(self) -> None:
-        return None
+    def waited(self) -> int | None:
+        return self.wait
 
     def signed_in(self) -> object:
         if self.early:

@@ -4,14 +4,16 @@ Text that cannot be read raises a ValueError, with a message for the operator.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from django.apps import apps
 from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import router
-from django.db.models import Q
+from django.db.models import CharField, Q
 from django.utils.translation import gettext as _
 
 from django_throttlekit.errors import shown
@@ -21,6 +23,9 @@ from django_throttlekit.policies import subjects
 from django_throttlekit.policies.addresses import Network, network_subject, parse_network
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support.names import instances_of
+
+_PERSONAL_NAMES = ("first_name", "last_name", "name", "full_name", "display_name")
+_MOST_USERS = 20  # that a search offers
 
 
 class Target(NamedTuple):
@@ -84,6 +89,16 @@ def of_account(user: Any) -> list[Target]:
     return [Target(subjects.of_user_id(user.pk)), *names]
 
 
+def typed_by(accounts: Iterable[Any]) -> dict[str, str]:
+    """A name for each digest of what these users type to sign in."""
+    return {
+        digest: _("%s as typed") % user
+        for user in accounts
+        for target in of_account(user)[1:]
+        for digest in filter(None, target)
+    }
+
+
 def of_subject(text: str) -> Target:
     """Read a subject, written as a denial shows it."""
     kind, _colon, rest = (part.strip() for part in text.partition(":"))
@@ -107,7 +122,7 @@ def of_subject(text: str) -> Target:
 
 def meanings(text: str) -> list[Target]:
     """Everything that a search could mean: users, an address, a key's value or a subject."""
-    found = [target for user in users(text) for target in of_account(user)]
+    found = [target for user in users(text) or users_called(text) for target in of_account(user)]
     for read in of_address, of_key, of_digests, of_subject:
         with suppress(ValueError):
             found.append(read(text))
@@ -145,7 +160,22 @@ def users(text: str) -> list[Any]:
     for field in model._meta.fields:
         if field.name in fields:
             named |= Q(**{f"{field.name}__iexact": text})
-    return list(rows.filter(named).order_by("pk")[:20])
+    return list(rows.filter(named).order_by("pk")[:_MOST_USERS])
+
+
+def users_called(text: str) -> list[Any]:
+    """The users with this personal name, such as "Ada Lovelace" or "Lovelace, Ada"."""
+    model, words = _user_model(), text.replace(",", " ").split()
+    if model is None or not 0 < len(words) < 10 or "\0" in text:
+        return []
+    fields = {field.name for field in model._meta.fields if isinstance(field, CharField)}
+    named = Q(pk__in=[])
+    for field in fields.intersection(_PERSONAL_NAMES):
+        named |= Q(**{f"{field}__iexact": " ".join(words)})
+    for cut in range(1, len(words)) if {"first_name", "last_name"} <= fields else ():
+        for first, last in permutations([" ".join(words[:cut]), " ".join(words[cut:])]):
+            named |= Q(first_name__iexact=first, last_name__iexact=last)
+    return list(model._default_manager.filter(named).order_by("pk")[:_MOST_USERS])
 
 
 def one_user(text: str) -> Any:

@@ -146,10 +146,10 @@ class RequestCaller(Caller):
 
     def is_undoing(self) -> bool:
         has_session = settings.SESSION_COOKIE_NAME in self.plain.META.get("HTTP_COOKIE", "")
-        return has_session and bool(admin_bypass.permissions_for(self.plain))
+        return has_session and admin_bypass.is_way_back(self.plain)
 
     def may_undo(self) -> bool:
-        return admin_bypass.has_any(self.signed_in(), admin_bypass.permissions_for(self.plain))
+        return admin_bypass.is_spared(self.signed_in(), self.plain)
 
 
 class EarlyCaller(RequestCaller):

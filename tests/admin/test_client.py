@@ -1,6 +1,7 @@
 import io
 from datetime import UTC, date, datetime
 from ipaddress import ip_address
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -12,19 +13,15 @@ from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Plan, Policy, limiter, ratelimit
 from django_throttlekit.models import Denial, Override, QuotaUsage
-from django_throttlekit.support import targets
+from django_throttlekit.support import erasure, targets
 from tests.project.views import ok
 from tests.support import statuses
+from tests.support.forms import ADMIN, Form, staff
 from tests.support.servers import Redis
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("clock", "configure")]
 PAGE = "/admin/django_throttlekit/client/"
 HOME = {"REMOTE_ADDR": "192.0.2.1"}
-
-
-@pytest.fixture
-def ada(django_user_model):
-    return django_user_model.objects.create_user("ada", "ada@example.com", "right")
 
 
 @pytest.fixture
@@ -81,10 +78,17 @@ def test_one_box_finds_a_name_an_email_an_address_a_key_or_an_instance(look, ada
 
 
 @pytest.mark.parametrize("secret", ["hunter2", "sk.live:hunter2", "user:hunter2", "'\"\0hunter2"])
-def test_a_keys_value_reaches_neither_the_url_nor_the_page(look, secret):
-    desk = look(secret)
-    assert "hunter2" not in desk.url + desk.page.text
-    assert "taken for a key's value" in desk.message
+def test_text_that_fits_nobody_is_no_match_and_reaches_no_url_or_page(admin_client, secret):
+    page = admin_client.post(PAGE, {"q": secret})
+    assert ("No match" in page.text, "not refused" in page.text) == (True, False)
+    as_key = admin_client.get(PAGE + page.context["unknown_key"])
+    assert as_key.context["client"].subject.startswith("key:")
+    assert "hunter2" not in page.text + as_key.text
+
+
+@pytest.mark.parametrize("text", ["Ada Lovelace", " ada  LOVELACE", "Lovelace, Ada", "lovelace"])
+def test_a_member_is_found_by_her_personal_name(look, ada, text):
+    assert look(text).says == "ada is not refused now."
 
 
 def test_text_that_fits_several_clients_offers_each(admin_client, ada, django_user_model):
@@ -113,10 +117,31 @@ def test_it_says_who_refuses_them_until_when_and_a_reset_frees_them(configure, l
         "ada is refused now by the policy “api”, for 2 hours (until Jan. 15, 2027, 10 a.m. UTC)."
     )
     assert desk.usage == [("api", 2, 2), ("api", 2, 9)]
-    assert "gives back what they have used of a quota" in desk.page.text
     assert desk.do("reset").says == "ada is not refused now."
+    assert desk.usage == [("api", 0, 2), ("api", 2, 9)]
     assert statuses(as_ada, "/ok/", 3) == [200, 200, 429]
     assert [entry.change_message for entry in desk.page.context["history"]] == [desk.message]
+
+
+def test_a_reset_beside_a_limit_leaves_longer_ones_and_a_quota_has_its_own(
+    configure, look, as_ada, ada
+):
+    configure(api={"rate": "2/min, 5/day, 9/month", "key": "user", "paths": "/ok/"})
+    statuses(as_ada, "/ok/", 3)
+    desk, hers = look("ada"), {"subject": f"user:{ada.pk}", "policy": "api"}
+    assert 'name="rate" value="2/min"' in desk.page.text
+    assert [used for _, used, _ in desk.do("reset", rate="2/min", **hers).usage] == [0, 2, 2]
+    assert "Nothing was found" in desk.do("reset", rate="9/month", **hers).message
+    statuses(as_ada, "/ok/", 1)
+    assert [used for _, used, _ in desk.do("reset_quota", **hers).usage] == [1, 3, 0]
+
+
+def test_a_reset_of_a_login_lockout_leaves_her_quota(guard, configure, look, ada):
+    configure(api={"rate": "9/month", "key": "user"})
+    limiter.hit("api", ada, 7)
+    assert [log_in("wrong") for _ in range(6)][-1] == 429
+    assert ("api", 7, 9) in look("ada").do("reset").usage
+    assert log_in("right") == "welcome"
 
 
 @pytest.mark.parametrize(
@@ -281,6 +306,53 @@ def test_erasing_removes_her_rows_and_nobody_elses(configure, look, ada, admin_u
     assert QuotaUsage.objects.get().subject == f"user:{admin_user.pk}"
 
 
+def test_erasing_removes_every_entry_of_the_history_that_names_her(
+    guard, configure, look, admin_client, ada, django_user_model
+):
+    configure(api={"rate": "9/month", "key": "user"})
+    django_user_model.objects.create(pk=ada.pk * 10, username="bob")
+    look("bob").do("override", action="block")
+    his = set(LogEntry.objects.all())
+    assert [log_in("wrong") for _ in range(6)][-1] == 429
+    at_home = {"subject": Denial.objects.get().subject, "policy": "login:client"}
+    selected = {"action": "block_subjects", "_selected_action": Denial.objects.get().pk}
+    admin_client.post(PAGE.replace("client", "denial"), selected)
+    look("192.0.2.1").do("reset", **at_home)
+    desk = look("ada").do("grant", policy="api", amount=5, reference=uuid4())
+    desk.do("override", action="allow").do("lift", override=Override.objects.latest("pk").pk)
+    assert "lapse by themselves" in desk.do("erase", sure="on").message
+    [left] = set(LogEntry.objects.all()) - his
+    assert left.change_message.startswith("Erased.")
+    assert LogEntry.objects.count() == len(his) + 1
+
+
+def test_erasing_comes_back_for_a_denial_that_was_in_flight(
+    look, ada, monkeypatch, django_capture_on_commit_callbacks
+):
+    waits = []
+
+    def meanwhile(seconds):
+        waits.append(seconds)
+        limiter.hit(Policy("none", "0/h"), ada)
+        assert Denial.objects.exists()
+
+    monkeypatch.setattr(erasure, "time", SimpleNamespace(sleep=meanwhile))
+    with django_capture_on_commit_callbacks(execute=True):
+        look("ada").do("erase", sure="on")
+    assert (waits, Denial.objects.exists()) == ([3], False)
+
+
+def test_erasing_a_present_quota_says_how_much_and_needs_the_right_to_grant(configure, ada, clock):
+    configure(api={"rate": "9/month", "key": "user"})
+    limiter.hit("api", ada, 7)
+    desk = Desk(staff("view_client", "erase_client"), "ada")
+    assert ("the 7 used" in desk.page.text, 'value="erase"' in desk.page.text) == (True, False)
+    assert "Nothing was erased" in desk.do("erase", sure="on").page.text
+    assert QuotaUsage.objects.exists()
+    clock.advance(31 * 86400)
+    assert "Periods of quotas: 1." in desk.do("erase", sure="on").message
+
+
 def test_with_the_store_down_it_claims_neither_a_state_nor_a_reset(settings, configure, look, ada):
     configure(api={"rate": "2/h", "key": "user"})
     with Redis() as server:
@@ -299,6 +371,7 @@ def test_with_the_store_down_it_claims_neither_a_state_nor_a_reset(settings, con
         ("override", "add_override"),
         ("lift", "delete_override"),
         ("grant", "grant_quota"),
+        ("reset_quota", "grant_quota"),
         ("erase", "erase_client"),
     ],
 )
@@ -313,7 +386,11 @@ def test_each_action_has_its_permission(configure, client, ada, action, permissi
     assert action not in desk.page.context["forms"]
     assert client.post(PAGE + desk.url, {"do": action}).status_code == 403
     ada.user_permissions.set(ours.filter(codename__in=["view_client", permission]))
-    assert list(desk.do(action).page.context["forms"]) == [action]
+    offered = desk.do(action).page.context["forms"]
+    assert (action in offered, {form.permission for form in offered.values()}) == (
+        True,
+        {permission},
+    )
 
 
 @pytest.mark.parametrize(
@@ -454,4 +531,53 @@ def test_a_block_on_an_address_and_a_name_together_outlasts_a_reset(guard, look,
     desk = look("ada")
     assert desk.says.startswith("ada is refused now at 192.0.2.1 by a block")
     assert desk.do("reset").says.startswith("ada is refused now at 192.0.2.1 by a block")
+    assert "by a block on 192.0.2.1 + ada as typed" in desk.says
     assert log_in("right") == 403
+
+
+def test_a_member_in_a_blocked_network_is_not_called_free_without_a_hint(look, as_ada):
+    Override.objects.create(action="block", subject="ip:192.0.2.0/24")
+    assert statuses(as_ada, "/ok/", 1) == [403]
+    assert "ask for their address" in look("ada").says
+    assert look("203.0.113.9").says == "203.0.113.9 is not refused now."
+
+
+def test_a_ban_reads_as_one_and_lifting_it_frees_the_client(configure, look, admin_client):
+    configure(probes={"rate": "1/h", "paths": "/.env", "ban": "1d"})
+    scanner = Client(**HOME)
+    assert statuses(scanner, "/.env", 1) == [404]
+    assert "brings a ban from the whole site, for 1 day" in look("192.0.2.1").page.text
+    assert statuses(scanner, "/.env", 1) + statuses(scanner, "/ok/", 1) == [429, 429]
+    desk = look("192.0.2.1")
+    assert "refused now by a ban on 192.0.2.1 for going over “probes”, for 1 day" in desk.says
+    assert (">Ban</a>" in desk.page.text, "All policies <span" in desk.page.text) == (True, True)
+    assert "by a ban" in desk.do("reset", subject="ip:192.0.2.9", policy="probes").message
+    assert "Lifted the ban" in desk.do("lift", override=Override.objects.get().pk).message
+    assert desk.says == "192.0.2.1 is not refused now."
+    assert statuses(scanner, "/.env", 1) + statuses(scanner, "/ok/", 1) == [404, 200]
+
+
+def test_a_block_beside_a_ban_stays_a_block_and_so_does_an_edited_ban(look, admin_client):
+    end = datetime(2027, 1, 15, 9, tzinfo=UTC)
+    ban = Override.objects.create(
+        action="block", subject="ip:192.0.2.1", expires_at=end, banned_by="probes"
+    )
+    look("192.0.2.1").do("override", action="block", lasts="")
+    for shown, words in ("only", "Ban"), ("none", "Block"):
+        page = admin_client.get(f"{ADMIN}override/", {"bans": shown})
+        assert (page.context["cl"].result_count, f">{words}</a></th>" in page.text) == (1, True)
+    Form(admin_client, f"{ADMIN}override/{ban.pk}/change/").save(action="allow")
+    assert not Override.objects.exclude(banned_by="").exists()
+
+
+@pytest.mark.parametrize(("outcome", "words"), [("shed", "shed their"), ("invalid", "them 400")])
+def test_a_refusal_that_no_counter_shows_is_told_while_it_is_recent(
+    configure, look, clock, outcome, words
+):
+    configure(search={"max_wait": "200ms", "paths": "/ok/"})
+    now = datetime.fromtimestamp(clock.time(), UTC)
+    fields = {"subject": "ip:192.0.2.1", "ip": "192.0.2.1", "first_at": now, "last_at": now}
+    Denial.objects.create(policy="search", outcome=outcome, **fields)
+    assert words in look("192.0.2.1").says
+    clock.advance(600)
+    assert look("192.0.2.1").says == "192.0.2.1 is not refused now."

@@ -120,3 +120,26 @@ def test_the_nearest_quotas_have_the_present_limit_after_an_upgrade(
         Override.objects.create(action="allow", subject=f"user:{cy.pk}")
     nearest = admin_client.get(DASHBOARD).context["nearest"]
     assert [(row.limit, row.share) for _, row in nearest] == [(10, 0.5), (100, 0.1)]
+
+
+def test_shed_requests_are_an_outcome_of_their_own(configure, admin_client, client, clock):
+    configure(search={"rate": "1/h", "max_wait": "200ms", "paths": "/ok/"}, TRUSTED_PROXIES=1)
+
+    def answer(waited):
+        sent = {"X-Request-Start": f"t={clock.time() - waited}", "X-Forwarded-For": "192.0.2.1"}
+        return client.get("/ok/", headers=sent).status_code
+
+    assert [answer(waited) for waited in (0, 0, 5, 5, 5)] == [200, 429, 503, 503, 503]
+    response = admin_client.get(DASHBOARD)
+    [row] = response.context["policies"]
+    for figures in response.context["chart"], row:
+        assert (figures["refused"].requests, figures["shed"].requests) == (1, 3)
+    assert [figure.requests for _, figure in response.context["subjects"]] == [1]
+    assert any("outcome=shed" in url for url, _ in checked_links(admin_client, response))
+
+
+def test_max_wait_is_flagged_under_asgi(configure, web, admin_user):
+    configure(search={"max_wait": "200ms", "paths": "/ok/"}, AUDIT=False)
+    web.force_login(admin_user)
+    page = web.get("/admin/django_throttlekit/storedpolicy/")
+    assert ("Use concurrency" in page.text) == hasattr(page, "asgi_request")

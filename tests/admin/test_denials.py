@@ -133,6 +133,7 @@ def test_denials_are_read_only(admin_client):
     ("permission", "action"),
     [
         ("reset_subject", "reset_subjects"),
+        ("grant_quota", "reset_quotas"),
         ("add_override", "block_subjects"),
         ("export_denial", "export_csv"),
     ],
@@ -244,10 +245,16 @@ def test_blocking_twice_makes_one_block(admin_client):
     assert Override.objects.count() == 1
 
 
-def test_a_reset_of_many_subjects_frees_their_quotas_too(admin_client):
+def test_the_quotas_of_many_subjects_are_reset_by_an_action_of_their_own(admin_client):
     monthly, subjects = Policy("monthly", "1/month"), list(map(str, range(25)))
     assert sum(bool(limiter.hit(monthly, subject)) for subject in subjects * 2) == 25
-    assert "Reset 25 subjects" in act(admin_client, "reset_subjects").text
+    text = act(admin_client, "reset_subjects").text
+    assert ("is a quota" in text, "Reset 25" in text, bool(limiter.peek(monthly, "0"))) == (
+        True,
+        False,
+        False,
+    )
+    assert "Reset 25 subjects" in act(admin_client, "reset_quotas").text
     assert all(limiter.hit(monthly, subject) for subject in subjects)
 
 
@@ -263,3 +270,36 @@ def test_a_search_for_a_token_finds_its_users_denials(admin_client, admin_user):
     token = Token.objects.create(user=admin_user).key
     response = admin_client.post(f"{ADMIN}denial/", {"q": token}, follow=True)
     assert (response.context["cl"].result_count, token in response.text) == (1, False)
+
+
+@pytest.mark.parametrize("by", ["rate", "plan"])
+def test_a_reset_gives_back_only_what_refused_her(configure, admin_client, ada, by):
+    rates = "2/min, 5/day, 9/month"
+    configure(api={"key": "user", by: rates if by == "rate" else lambda user: rates})
+    assert [bool(limiter.hit("api", ada)) for _ in range(3)] == [True, True, False]
+    assert "Reset 1 subject" in act(admin_client, "reset_subjects").text
+    assert [usage.used for usage in limiter.usage("api", ada)] == [0, 2, 2]
+
+
+@pytest.mark.parametrize("text", ["ADA", "ada@example.com", "Ada Lovelace"])
+def test_a_login_denial_has_the_name_that_was_searched_for(guard, admin_client, client, ada, text):
+    statuses(client, "/signin/", 6, "post", data={"username": "Ada", "password": "wrong"})
+    assert "typed value" in admin_client.get(f"{ADMIN}denial/").text
+    found = admin_client.post(f"{ADMIN}denial/", {"q": text}, follow=True).text
+    row = admin_client.get(re.search(r'href="([^"]*/change/[^"]*)"', found)[1]).text
+    for page in found, row:
+        assert ("127.0.0.1 + ada as typed" in page, "typed value" in page) == (True, False)
+
+
+@pytest.mark.parametrize("options", [{"dry_run": True}, {}, {"key": "global"}])
+def test_a_block_for_all_policies_is_recorded_under_none_of_them(
+    configure, admin_client, client, options
+):
+    configure(site={"rate": "9/h", "paths": "/ok/", **options})
+    Override.objects.create(action="block", subject="ip:192.0.2.1")
+    assert statuses(client, "/ok/", 1, REMOTE_ADDR="192.0.2.1") == [403]
+    denial = Denial.objects.get()
+    assert (denial.policy, denial.subject, denial.outcome) == ("*", "ip:192.0.2.1", "blocked")
+    assert "<div>All policies<" in admin_client.get(f"{ADMIN}denial/").text
+    assert "<td>All policies</td>" in admin_client.get(f"{ADMIN}dashboard/").text
+    assert "came from no counter" in act(admin_client, "reset_subjects").text

@@ -3,11 +3,12 @@ import io
 import pytest
 from django.core.management import call_command
 from rest_framework.authtoken.models import Token
+from rest_framework.permissions import IsAuthenticated
 
 from django_throttlekit import limiter, ratelimit
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.support.explain import explain
-from tests.project.views import ok
+from tests.project.views import Api, ok
 from tests.support import statuses
 from tests.support.forms import ADMIN
 from tests.support.servers import Redis
@@ -108,3 +109,71 @@ def test_a_login_that_the_guard_refuses_is_told(guard, client, admin_user, asked
     assert statuses(client, "/signin/", 1, "post", **wrong) == [429]
     assert "denied by the policy “login:client”, for 15 minutes" in found().reason
     assert (found(ip="192.0.2.1").outcome, found("/ok/").outcome) == ("allowed", "allowed")
+
+
+@pytest.mark.parametrize("asked", [{"value": "Ada"}, {"user": "ada@example.com"}])
+def test_a_login_is_explained_by_name_and_for_an_unknown_browser(guard, admin_client, ada, asked):
+    login = {"method": "POST", "path": "/admin/login/", "ip": "192.0.2.1"}
+    text = admin_client.post(f"{ADMIN}explanation/", {**login, **asked}).text
+    assert ("192.0.2.1 + ada as typed" in text.lower(), "typed value" in text) == (True, False)
+    assert "One that has is counted apart" in text
+    call_command(
+        "throttlekit",
+        "explain",
+        "POST",
+        "/admin/login/",
+        "--key",
+        "ada",
+        stdout=(out := io.StringIO()),
+    )
+    assert "login:account (ada as typed)" in out.getvalue()
+
+
+@pytest.mark.parametrize("key", ["user", "ip", "header:Authorization"])
+@pytest.mark.parametrize("typed", ["wrong", "Token wrong"])
+def test_a_wrong_token_gets_the_views_answer(mount, configure, client, key, typed):
+    configure(api={"rate": "0/h", "key": key})
+    mount(a=type("Scoped", (Api,), {"throttle_scope": "api"}).as_view())
+    assert statuses(client, "/a/", 1, headers={"Authorization": "Token wrong"}) == [401]
+    found = explain("GET", "/a/", "192.0.2.1", value=typed)
+    assert (found.outcome, "answers 401" in found.reason, found.notes) == (
+        "unauthenticated",
+        True,
+        [],
+    )
+    assert explain("GET", "/a/", "192.0.2.1").outcome == "denied"
+
+
+def test_the_middleware_comes_before_a_wrong_token_and_a_headers_value_is_no_token(configure):
+    configure(site={"rate": "0/h", "paths": "/api/"})
+    assert explain("GET", "/api/", "192.0.2.1", value="wrong").outcome == "denied"
+    configure(keyed={"rate": "1/h", "paths": "/api/", "key": "header:X-Key"})
+    assert explain("GET", "/api/", "192.0.2.1", value="abc").outcome == "allowed"
+
+
+def test_a_view_that_needs_a_user_answers_a_stranger_first(mount, admin_user):
+    mount(a=Api.as_view(permission_classes=[IsAuthenticated]))
+    assert explain("GET", "/a/", "::1").outcome == "unauthenticated"
+    assert explain("GET", "/a/", "::1", admin_user).outcome == "allowed"
+
+
+def test_shedding_is_told_to_those_whom_it_can_reach(configure, admin_user):
+    configure(search={"paths": "/ok/", "max_wait": "200ms", "tiers": {"user": None}})
+    found = explain("GET", "/ok/", "::1")
+    assert found.outcome == "allowed"
+    assert found.notes == ["“search” sheds it with a 503 if it waits over 200ms for a worker."]
+    assert explain("GET", "/ok/", "::1", admin_user).notes == []
+
+
+def test_a_ban_is_told_before_and_after(configure, client):
+    configure(probes={"rate": "0/h", "paths": "/ok/", "ban": "1d"})
+    assert "brings a ban from the whole site" in explain("GET", "/ok/", "192.0.2.1").notes[0]
+    client.get("/ok/", REMOTE_ADDR="192.0.2.1")
+    assert "by a ban on 192.0.2.1 for going over" in explain("GET", "/async/", "192.0.2.1").reason
+
+
+def test_a_cost_that_cannot_be_read_is_shown_as_a_refusal(configure, admin_client):
+    configure(site={"rate": "9/h", "paths": "/ok/", "cost": lambda r: int(r.GET["n"])})
+    page = admin_client.post(f"{ADMIN}explanation/", {"method": "GET", "path": "/ok/", "ip": "::1"})
+    assert [words in page.text for words in ("tk-refused", "a 400", "no body")] == [True] * 3
+    assert explain("GET", "/ok/?n=2", "::1").outcome == "allowed"

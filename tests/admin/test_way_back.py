@@ -5,7 +5,7 @@ from django.contrib.auth.models import Permission
 
 from django_throttlekit.models import Denial, Override, StoredPolicy
 from tests.support import statuses
-from tests.support.forms import ADMIN, Form
+from tests.support.forms import ADMIN, Form, staff
 
 pytestmark = pytest.mark.django_db
 
@@ -37,9 +37,30 @@ def test_an_operator_can_always_undo_what_refuses_them(admin_client, model, fiel
 @pytest.mark.parametrize("permission", [None, "view_storedpolicy", "change_storedpolicy"])
 def test_only_those_who_may_change_policies_are_spared(web, django_user_model, permission):
     StoredPolicy.objects.create(name="all", rate="0/h", paths=["/*"])
-    staff = django_user_model.objects.create(username="staff", is_staff=True)
-    staff.user_permissions.set(Permission.objects.filter(codename=permission))
+    user = django_user_model.objects.create(username="staff", is_staff=True)
+    user.user_permissions.set(Permission.objects.filter(codename=permission))
     assert statuses(web, f"{ADMIN}storedpolicy/", 1) == [429]
-    web.force_login(staff)
+    web.force_login(user)
     spared = permission == "change_storedpolicy"
     assert statuses(web, f"{ADMIN}storedpolicy/", 1) == [200 if spared else 429]
+
+
+@pytest.mark.parametrize("permission", ["add_override", "add_storedpolicy", "delete_override"])
+def test_the_way_back_includes_a_missing_slash_and_logging_out(settings, permission):
+    settings.MIDDLEWARE = ["django.middleware.common.CommonMiddleware", *settings.MIDDLEWARE]
+    operator = staff(permission)
+    StoredPolicy.objects.create(name="all", rate="0/h", paths=["/*"])
+    assert operator.get("/admin", follow=True).status_code == 200
+    assert operator.get(f"{ADMIN}override").status_code == 301
+    assert operator.get(f"{ADMIN}override/add/").status_code == (
+        200 if permission == "add_override" else 403
+    )
+    assert [operator.get(url).status_code for url in ("/ok", "/admin/auth/user")] == [429, 429]
+    assert operator.post("/admin/logout/").status_code == 200
+    assert operator.get("/admin").status_code == 429
+
+
+def test_any_member_of_staff_can_log_out():
+    viewer = staff("view_denial")
+    StoredPolicy.objects.create(name="all", rate="0/h", paths=["/*"])
+    assert viewer.post("/admin/logout/").status_code == 200

@@ -95,7 +95,7 @@ def free_a_locked_out_member(page, site, number):
         429
     ]
     look_up(page, site, f"Member{number}", until=f"is refused now at 192.0.2.{number}")
-    press(page, "Reset all their counters")
+    press(page, "Reset their counters")
     wait_for(lambda: log_in("right").body == b"welcome")
 
 

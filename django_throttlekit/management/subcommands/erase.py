@@ -6,12 +6,12 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.management.base import Options, Subcommand
-from django_throttlekit.support import clients, targets
+from django_throttlekit.support import clients, erasure, targets
 from django_throttlekit.support.targets import Target
 
 
 class Command(Subcommand):
-    summary = gettext_lazy("Delete a person's denials, overrides and ledger rows.")
+    summary = gettext_lazy("Delete a person's denials, overrides, ledger rows and history.")
     uses_counters = True
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -24,4 +24,6 @@ class Command(Subcommand):
             target = targets.of_user(options["user"])
         else:
             target = Target(options["subject"].strip())
-        self.say(clients.erase(clients.load(target)))
+        client = clients.load(target)
+        self.say(*erasure.at_stake(client))
+        self.say(erasure.erase(client))

@@ -11,6 +11,7 @@ from django_throttlekit.overrides.effects import describe
 from django_throttlekit.policies.options import METHODS, choice
 from django_throttlekit.support import targets
 from django_throttlekit.support.explain import explain
+from django_throttlekit.support.names import with_typed_names
 
 
 class Command(Subcommand):
@@ -35,15 +36,15 @@ class Command(Subcommand):
             "block": found.block and found.block._asdict(),
             "policies": [],
         }
+        shown = with_typed_names((line.subject for line in found.policies), data.pop("typed"))
         lines = [f"{method.upper()} {path}: {found.outcome}", found.reason, *found.notes]
         for applied in found.policies:
             rule, limits = applied.override, [left._asdict() for left in applied.limits]
             data["policies"].append(
                 {**applied._asdict(), "override": rule and rule._asdict(), "limits": limits}
             )
-            lines.append(
-                f"{applied.policy} ({applied.subject}) {_('dry run') if applied.dry_run else ''}"
-            )
+            trial = _("dry run") if applied.dry_run else ""
+            lines.append(f"{applied.policy} ({shown[applied.subject]}) {trial}")
             if rule:
                 lines.append("  " + _("Override: %s") % describe(rule))
             lines += [f"  {left.words} {left.left_in_words()}" for left in applied.limits]

@@ -26,7 +26,7 @@ class Command(Subcommand):
         also = [
             subject for client in named for subject in client_status.counted_as(load(client[0]))
         ]
-        done = resets.reset_clients(named, policy, also)
+        done = resets.reset_clients(named, policy, also, with_quotas=True)
         if done is None:
             raise CommandError(resets.STORE_DOWN)
         nothing = _(
