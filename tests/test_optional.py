@@ -39,10 +39,8 @@ def run(tmp_path, settings=None, before="", after="", keep=()):
 
 
 def test_it_works_with_django_alone_and_its_counters_outlive_the_process(tmp_path):
-    assert run(tmp_path, after="print('opentelemetry' in sys.modules)") == [
-        "[True, False]",
-        "False",
-    ]
+    after = "print({'opentelemetry', 'prometheus_client'} & sys.modules.keys())"
+    assert run(tmp_path, after=after) == ["[True, False]", "set()"]
     assert run(tmp_path) == ["[False, False]"]
 
 
@@ -78,6 +76,41 @@ redis.Redis(port={redis_server.port}).config_set("min-replicas-to-write", 0)
     ]
 
 
+def dead_cache():
+    backend = "django.core.cache.backends.memcached.PyMemcacheCache"
+    return {"CACHES": {"default": {"BACKEND": backend, "LOCATION": f"127.0.0.1:{free_port()}"}}}
+
+
+PRINT_REGISTRY = """
+for metric in prometheus_client.REGISTRY.collect():
+    for name, labels, value, *_ in metric.samples:
+        if name.startswith("throttlekit") and name.endswith(("_total", "_count")):
+            print(name, *labels.values(), value if "decisions" in name else value > 0)
+"""
+
+
+def test_prometheus_has_the_three_metrics_and_keeps_them_when_settings_change(tmp_path):
+    after = """
+from django_throttlekit.runtime.lifetime import discard_runtime
+discard_runtime()
+limiter.hit(Policy("p", "1/h"), "another")
+"""
+    printed = run(tmp_path, dead_cache(), "import prometheus_client", after + PRINT_REGISTRY)
+    assert sorted(printed[1:]) == [
+        "throttlekit_decisions_total p allowed 2.0",
+        "throttlekit_decisions_total p denied 1.0",
+        "throttlekit_store_duration_seconds_count embedded True",
+        "throttlekit_store_duration_seconds_count memcached True",
+        "throttlekit_store_errors_total memcached True",
+    ]
+
+
+def test_the_default_registry_is_left_to_opentelemetrys_exporter(tmp_path):
+    """Prometheus rejects a scrape that has a metric twice."""
+    before = "import prometheus_client; sys.modules['opentelemetry.exporter.prometheus'] = sys"
+    assert run(tmp_path, before=before, after=PRINT_REGISTRY) == ["[True, False]"]
+
+
 def test_metrics_count_decisions_and_name_no_subject(tmp_path):
     before = """
 from opentelemetry import metrics
@@ -90,12 +123,7 @@ for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].met
     for point in metric.data.data_points:
         print(metric.name, *point.attributes.values(), getattr(point, "value", "timed"))
 """
-
-    dead = {
-        "BACKEND": "django.core.cache.backends.memcached.PyMemcacheCache",
-        "LOCATION": f"127.0.0.1:{free_port()}",
-    }
-    assert sorted(run(tmp_path, {"CACHES": {"default": dead}}, before, after)[1:]) == [
+    assert sorted(run(tmp_path, dead_cache(), before, after)[1:]) == [
         "throttlekit.decisions p allowed 1",
         "throttlekit.decisions p denied 1",
         "throttlekit.store.duration embedded timed",
