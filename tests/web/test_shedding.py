@@ -81,6 +81,31 @@ def test_a_worker_that_starts_in_a_crowd_does_not_learn_the_queue_as_zero(send):
     assert statuses(send, 3, idle=True) + statuses(send, 3, 3, 0.1) == [200, 503, 503, 200]
 
 
+def test_a_new_worker_on_a_calm_site_sheds_nothing_behind_a_slow_clock(send, clock):
+    assert statuses(send, 60, 60.05, 60, 60.3) == [200, 200, 200, 503]
+    assert statuses(send, 60, 60, idle=True) == [200, 200]
+    clock.advance(10)
+    assert statuses(send, 60, idle=True) + statuses(send, 60.1) == [200, 200]
+
+
+def test_a_worker_that_starts_in_a_very_long_queue_sheds_it_after_five_seconds(send, mount, clock):
+    mount(slow=lambda request: clock.advance(5) or HttpResponse())
+    assert statuses(send, 50) + statuses(send, 50, at="/slow/") == [200, 200]
+    assert statuses(send, 50, 1, 0.1) == [503, 503, 200]
+
+
+def test_stalls_in_a_crowd_do_not_raise_the_zero(send):
+    statuses(send, 0, 0, idle=True)
+    for _stall in range(3):
+        assert statuses(send, 0.19) + statuses(send, 0.22, idle=True) == [200, 200]
+        assert statuses(send, 0.22) == [503]
+
+
+def test_a_clock_that_jumps_is_learned_from_two_idle_requests(send):
+    assert statuses(send, 0, 60) == [200, 503]
+    assert statuses(send, 60, 60, idle=True) + statuses(send, 60.1, 60.3) == [200, 200, 200, 503]
+
+
 def test_a_slow_view_that_is_not_covered_keeps_the_worker_busy(send, mount, clock):
     mount(slow=lambda request: clock.advance(2) or HttpResponse())
     send(0)
