@@ -15,6 +15,8 @@ SECTIONS = [
     "library",
     "memory",
     "servers",
+    "crowd",
+    "scanner",
     "scale",
     "database",
     "faults",

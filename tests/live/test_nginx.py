@@ -1,33 +1,13 @@
-"""The recipe for nginx, with a real one."""
+"""The manual's recipes for nginx, with a real one."""
 
 import http.client
-import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from tests.support.programs import need
-from tests.support.samples import samples
-from tests.support.servers import AS_ROOT, Server
+from tests.support.nginx import Nginx
+from tests.support.samples import load, samples
+from tests.support.servers import wait_for
 from tests.support.site import Site
-
-
-class Nginx(Server):
-    stop_signal = signal.SIGTERM
-
-    def __init__(self, location):
-        super().__init__()
-        self.location = location
-
-    def command(self):
-        temporary = "".join(
-            f"{kind}_temp_path tmp;"
-            for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        )
-        server = f"server {{ listen 127.0.0.1:{self.port}; {self.location} }}"
-        (self.dir / "conf").write_text(
-            f"{'user root;' * AS_ROOT} daemon off; pid pid; events {{}} "
-            f"http {{ access_log access.log; {temporary} {server} }}"
-        )
-        return [need("nginx"), "-p", self.dir, "-c", "conf", "-e", "stderr"]
 
 
 def test_the_nginx_recipe_counts_visitors_apart_and_its_log_replays():
@@ -35,7 +15,7 @@ def test_the_nginx_recipe_counts_visitors_apart_and_its_log_replays():
     exec(recipe["settings.py"], settings)
     with (
         Site(workers=2, THROTTLEKIT=settings["THROTTLEKIT"]) as site,
-        Nginx(recipe["nginx"].replace("8000", str(site.port))) as nginx,
+        Nginx(recipe["nginx"], site) as nginx,
     ):
 
         def get(source, forged):
@@ -50,3 +30,25 @@ def test_the_nginx_recipe_counts_visitors_apart_and_its_log_replays():
         nginx.stop()
         report = site.manage("throttlekit", "replay", nginx.dir / "access.log").stdout
     assert "Would deny 2 of 122 requests, from 2 of 2 clients." in report
+
+
+def test_behind_a_busy_worker_searches_are_shed_and_other_pages_are_served():
+    recipe = samples("docs/under-attack.md", "A crowd of crawlers")
+    settings = load(recipe["settings.py"]).THROTTLEKIT
+    with (
+        Site(workers=1, arguments=["--threads", "1"], THROTTLEKIT=settings) as site,
+        Nginx(recipe["nginx"], site) as nginx,
+        ThreadPoolExecutor(8) as pool,
+    ):
+
+        def get(path):
+            with closing(http.client.HTTPConnection("127.0.0.1", nginx.port, 30)) as client:
+                # nginx must overwrite this stamp, which says that the request has not waited.
+                client.request("GET", path, headers={"X-Request-Start": "t=9999999999"})
+                return client.getresponse().status
+
+        assert get("/search/") == 404  # the project has no such page, so the view was reached
+        pool.submit(get, "/slow/?seconds=2")
+        wait_for(lambda: "slow view starts" in site.log())
+        assert list(pool.map(get, ["/search/", "/ok/"] * 3)) == [503, 200] * 3
+        assert get("/search/") == 404
