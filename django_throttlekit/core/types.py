@@ -76,12 +76,14 @@ class Limit:
     is_lease: bool = field(init=False)  # its charges are always given back, and renewed until then
     is_rate: bool = field(init=False)
     is_quota: bool = field(init=False)
+    is_window: bool = field(init=False)  # a rate that is not a quota
 
     def __post_init__(self) -> None:
         lease, derive = self.slots or self.pending, object.__setattr__
         derive(self, "is_lease", lease)
         derive(self, "is_rate", not lease and self.algorithm is not Algorithm.PENALTY)
         derive(self, "is_quota", self.algorithm is Algorithm.CALENDAR)
+        derive(self, "is_window", self.is_rate and not self.is_quota)
 
 
 class Balance(NamedTuple):

@@ -84,11 +84,11 @@ def _ban(runtime: Runtime, caller: Caller, outcome: Outcome, refusal: Violation)
 
 def _deserves_ban(caller: Caller, outcome: Outcome, status: LimitStatus) -> bool:
     charge, client, source = status.charge, caller.client, outcome.result.source
-    is_window = charge.limit.is_rate and not charge.limit.is_quota
     # A refusal in an outage, or for requests that are still in flight, may be wrong.
     is_certain = not (status.reading.only_pending or (source and source.degraded))
     is_visitor = client.itself and not (client.shared or client.is_proxy)
-    return is_window and is_certain and (is_visitor or charge.subject.startswith("user:"))
+    is_known = is_visitor or charge.subject.startswith("user:")
+    return charge.limit.is_window and is_certain and is_known
 
 
 def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:

@@ -130,7 +130,7 @@ def _apply(
         one.limits = applying.rerated(policy, rule, one.limits)
         one.subject = applying.subject_under(rule, policy, who, one.limits)
     if bound.bans and caller.is_embedded():  # or any page could get its readers banned
-        one.limits = ()
+        one.limits = tuple(limit for limit in one.limits if not limit.is_window)
     if bound.sheds:
         one.untimed = (waited := caller.waited()) is None
         one.refused_as = "shed" if may_shed and (waited or 0) > policy.parsed["max_wait"] else None

@@ -103,7 +103,7 @@ def count_guess(runtime: Runtime, name: str) -> None:
     A backend that takes a name or an email tries both users, and then such a login never fails.
     """
     charges = _charges(runtime, in_tenant(runtime, names.subject_of(name)))
-    if windows := [each for each in charges if each.limit.is_rate and not each.limit.is_quota]:
+    if windows := [each for each in charges if each.limit.is_window]:
         store(runtime, Op.FORCE, windows)
 
 

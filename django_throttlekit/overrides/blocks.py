@@ -64,6 +64,8 @@ def _is_address(text: str) -> bool:
 
 def add(runtime: Runtime, whom: Target, duration: object, note: str) -> None:
     """Save a block. It replaces the earlier ones like it that it outlasts."""
+    if duration in (0, "0", timedelta(0)):  # as from a partner's `Retry-After: 0`
+        return
     end, rows = _end_of(duration), model("Override").objects
     alike = rows.filter(action=BLOCK, banned_by="", note=str(note), **whom._asdict())
     with transaction.atomic(router.db_for_write(rows.model)):

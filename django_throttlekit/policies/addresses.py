@@ -116,7 +116,7 @@ class ClientAddress:
     shared: bool = True
     exempt: bool = False
     via_trusted_proxy: bool = False  # the request came from a proxy that the project has declared
-    is_proxy: bool = False  # the address is that proxy's own
+    is_proxy: bool = False  # the address is that proxy's own, or may be a CDN's
 
 
 NOBODY = ClientAddress()
@@ -207,9 +207,14 @@ class Addressing:
         """
         if self._trusts(peer, 0):
             client = self._behind_trusted(peer, forwarded, relayed)
-            return replace(client, via_trusted_proxy=True, is_proxy=client.address == peer)
+            # A server such as uvicorn may have put the visitor in the peer's place already.
+            is_visitor = client.address != peer or bool(forwarded and peer and not is_private(peer))
+            return replace(client, via_trusted_proxy=True, is_proxy=not is_visitor)
         if peer and not (relayed and is_private(peer)):
-            return self.at(peer, shared=proxied and self.proxies is None and is_private(peer))
+            undeclared = self.proxies is None
+            client = self.at(peer, shared=proxied and undeclared and is_private(peer))
+            forwards = undeclared and bool(relayed) and next(from_the_right(relayed)) != peer
+            return replace(client, is_proxy=True) if forwards else client
         if self.proxies is None:
             return self._behind_undeclared(peer, forwarded, relayed)
         if self.proxies or peer is None:

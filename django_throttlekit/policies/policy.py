@@ -258,4 +258,6 @@ def _conflict(read: Mapping[str, Any], unlimited: bool) -> tuple[str, str] | Non
             return name, _("It applies only to the algorithm %s.") % option.algorithm
     if "ban" in read and [key.kind for key in read.get("key", DEFAULTS["key"])] not in _BANNABLE:
         return "ban", _('A ban needs a policy of its own, with the key "ip", "ip/24" or "user".')
+    if "ban" in read and ("plan" in read or isinstance(read.get("rate"), Hook)):
+        return "ban", _('A ban needs a policy of its own, with a fixed rate such as "2/h".')
     return None

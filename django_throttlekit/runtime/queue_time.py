@@ -25,7 +25,8 @@ _STAMP = re.compile(r"\s*(?:t\s*=\s*)?([0-9]{10,19}(?:\.[0-9]{0,9})?)(?![0-9.])"
 
 def started_at(header: str) -> int | None:
     """Read nginx's seconds, Heroku's milliseconds or Apache's microseconds. Size tells which."""
-    if not (match := _STAMP.match(header)):
+    last = header.rpartition(",")[2]  # the client may have written the others
+    if not (match := _STAMP.match(last)):
         return None
     stamp = float(match[1])
     while stamp > 1e11:  # the year 5138, in seconds

@@ -142,7 +142,8 @@ class RequestCaller(Caller):
     def is_embedded(self) -> bool:
         meta = self.plain.META
         is_page_or_fetch = meta.get("HTTP_SEC_FETCH_DEST", "empty") in ("document", "empty")
-        return meta.get("HTTP_SEC_FETCH_SITE") == "cross-site" or not is_page_or_fetch
+        is_foreign = meta.get("HTTP_SEC_FETCH_SITE") in ("cross-site", "same-site")
+        return is_foreign or not is_page_or_fetch or "HTTP_SEC_PURPOSE" in meta  # a prefetch
 
     def is_undoing(self) -> bool:
         has_session = settings.SESSION_COOKIE_NAME in self.plain.META.get("HTTP_COOKIE", "")

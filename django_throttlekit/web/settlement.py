@@ -128,7 +128,7 @@ def _refunds(state: RequestState, response: HttpResponseBase | None) -> dict[str
         return {}
     cancelled = response is None and state.raised is None
     answer = response if response is not None else HttpResponse(status=_status(state.raised))
-    is_free = _is_shed(state) or (
+    is_free = (_is_shed(state) and was_refused(state, answer)) or (
         answer.status_code in _BEFORE_REDIRECT and only_redirects(state.request, answer)
     )
     crashed = answer.status_code >= 500

@@ -82,12 +82,19 @@ def test_a_decorator_and_a_stored_policy_can_ban(configure, mount, client, visit
     "headers",
     [
         {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Sec-Fetch-Site": "none", "Sec-Purpose": "prefetch"},
         {"Sec-Fetch-Site": "same-origin", "Sec-Fetch-Dest": "image"},
     ],
 )
 def test_a_page_cannot_get_its_readers_banned(probe, visit, headers):
     assert (probe(5, headers=headers), visit()) == ([404] * 5, 200)
     assert probe(headers={"Sec-Fetch-Site": "none", "Sec-Fetch-Dest": "document"})[-1] == 429
+
+
+def test_a_request_that_calls_itself_embedded_still_spends_a_quota(configure, probe):
+    configure(probes={**PROBES, "rate": "2/h, 3/month"})
+    assert probe(4, headers={"Sec-Fetch-Site": "cross-site"}) == [404, 404, 404, 429]
 
 
 @pytest.mark.parametrize("more", [{"dry_run": True}, {"rate": "2/month"}])
@@ -107,6 +114,21 @@ def test_a_proxys_address_is_never_banned(configure, probe, proxies, headers):
     assert not Override.objects.exists()
 
 
+@pytest.mark.parametrize(
+    ("proxies", "forwarded", "is_banned"),
+    [
+        (None, "192.0.2.1", False),  # a CDN that nobody has declared
+        (0, "192.0.2.1", True),
+        (None, SCANNER, True),  # uvicorn has put the visitor in the peer's place
+        (1, SCANNER, True),
+    ],
+)
+def test_a_public_peer_that_forwards(configure, probe, proxies, forwarded, is_banned):
+    configure(probes=PROBES, TRUSTED_PROXIES=proxies)
+    assert probe(headers={"X-Forwarded-For": forwarded})[-1] == 429
+    assert Override.objects.exists() == is_banned
+
+
 def test_nobody_is_banned_on_the_word_of_an_outage(on_redis, probe):
     with on_redis.frozen():
         assert probe()[-1] == 429
@@ -123,6 +145,12 @@ def test_past_the_limit_on_bans_the_policy_only_refuses(probe, visit, monkeypatc
 def test_a_ban_needs_a_key_that_a_client_cannot_choose(key):
     with pytest.raises(ValueError, match="policy of its own"):
         Policy("probes", "2/h", key=key, ban="1h")
+
+
+@pytest.mark.parametrize("option", ["rate", "plan"])
+def test_a_ban_needs_a_fixed_rate(option):
+    with pytest.raises(ValueError, match="a fixed rate"):
+        Policy("probes", key="user", ban="1h", **{option: lambda who: "2/h"})
 
 
 def test_in_production_a_ban_is_saved_off_the_request(production, probe, visit):
@@ -174,6 +202,12 @@ def test_a_block_that_cannot_be_meant_is_refused(configure, arguments):
     with pytest.raises(ValueError):
         limiter.block(*arguments)
     assert not Override.objects.exists()
+
+
+@pytest.mark.parametrize("duration", [0, 0.0, "0"])
+def test_a_pause_of_no_time_does_nothing(configure, duration):
+    limiter.block(None, duration, PARTNER)
+    assert limiter.hit(PARTNER)
 
 
 def test_a_pause_is_waited_out_and_leaves_one_row(configure, clock, monkeypatch):

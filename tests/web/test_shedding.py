@@ -43,6 +43,17 @@ def test_a_request_that_has_waited_too_long_gets_a_quick_503(send, web, caplog):
     assert not caplog.records  # an error in `django.request` would mail the admins each time
 
 
+def test_a_clients_own_stamp_before_the_proxys_is_ignored():
+    assert started_at("t=1800003600.000, t=1800000000.123") == 1_800_000_000_123
+
+
+def test_a_page_that_is_served_without_its_shed_part_is_charged(configure, mount, send):
+    part = ratelimit(max_wait="200ms")(ok)
+    mount(page=lambda request: part(request) and HttpResponse())
+    configure(api={"paths": ["/page/"], "rate": "3/h"}, TRUSTED_PROXIES=1)
+    assert statuses(send, 1, 1, 1, 1, at="/page/") == [200, 200, 200, 429]
+
+
 def test_it_makes_no_store_call(send, monkeypatch):
     send(0)
     monkeypatch.setattr(current_runtime().stores, "run", None)
