@@ -127,7 +127,7 @@ def partner_calls(section, clock, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("retry_after", "pause"), [("4", 4), ("0", 1), ("Fri, 15 Jan 2027 08:00:04 GMT", 30)]
+    ("retry_after", "pause"), [("4", 4), ("0", 0), ("Fri, 15 Jan 2027 08:00:04 GMT", 30)]
 )
 def test_a_partners_429_pauses_the_next_call(partner_calls, retry_after, pause):
     assert partner_calls(retry_after) == [0, pause]

@@ -23,13 +23,16 @@ def penalty_take(state: State, now: int, limit: Limit, offended: bool) -> Taken:
     last, step = len(lengths) - 1, 0
 
     def serve(began: int, end: int, step: int) -> Taken:
-        return end, 0, end, (end + DAY if last else end, _BODY.pack(began, end, step))
+        until, expiry = max(end, now), max(end + DAY if last else end, now + 1)
+        return until, 0, until, (expiry, _BODY.pack(began, end, step))
 
     if len(body) == _BODY.size:
         began, stored_end, served = _BODY.unpack(body)
         end = min(stored_end, began + lengths[min(served, last)], expires)
+        if end < stored_end and (now < end or not offended):
+            return serve(began, end, served)
         if now < end:
-            return serve(began, end, served) if end < stored_end else (end, 0, end, None)
+            return end, 0, end, None
         if now < end + DAY:
             step = min(served + 1, last)
     elif body:

@@ -109,7 +109,7 @@ def _judge(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int
         charge, over, receipt = charges[i], ready > now, 0
         algorithm, cost = charge.limit.algorithm, charge.cost
         outline = _outline(state, now, charge) if 2 * remaining < charge.limit.capacity else ()
-        if over:
+        if over or algorithm is _PENALTY:  # a sentence may be shortened so much that it has ended
             if new and op in _PUNISHING and not unknown:
                 writes[i] = _write(i, new)
             if only_pending:

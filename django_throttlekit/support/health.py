@@ -14,6 +14,7 @@ from django_throttlekit.audit import denial_buffer
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.models import Denial
+from django_throttlekit.policies.editing import failures
 from django_throttlekit.runtime import hosts
 from django_throttlekit.runtime.database import UNUSABLE, session, writing
 from django_throttlekit.runtime.lifetime import current_runtime
@@ -36,9 +37,14 @@ class Report:
 
 
 def warnings() -> list[str]:
-    """What makes limits wrong at this moment, in plain words. It costs one small query."""
+    """What makes limits wrong at this moment, in plain words. It costs a few small queries."""
     runtime = current_runtime()
-    return [*_outage(runtime), *_shared_proxy(runtime), *_hosts_alone(runtime)]
+    return [
+        *_outage(runtime),
+        *_shared_proxy(runtime),
+        *_hosts_alone(runtime),
+        *failures.warnings(),
+    ]
 
 
 def _outage(runtime: Runtime) -> Iterator[str]:

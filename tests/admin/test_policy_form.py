@@ -551,6 +551,7 @@ def test_a_plan_that_an_edit_breaks_is_reported_until_it_is_mended(
     assert "Its plan fails." in entry["notes"][0]
     assert "For 600/min, use fixed_window. Those requests get a 503." in entry["notes"][0]
     assert failures.warnings() == [f"The policy site is failing. {entry['notes'][0]}"]
+    assert "The policy site is failing." in admin_client.get(LIST).text
     edit("site").save(algorithm="sliding_window")
     assert (listed("site")["state"], failures.warnings()) == ("enforced", [])
 

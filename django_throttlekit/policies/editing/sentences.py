@@ -24,24 +24,18 @@ _ANY_RATE = (Rate(1, MONTH),)  # a penalty's limit is the same beside every rate
 
 def cut_short(before: Row, after: Row) -> None:
     """Call this before a policy's row changes from `before` to `after`."""
-    present = _penalties(before)
+    stores, present = current_runtime().stores, _penalties(before)
     for counter, new in _penalties(after).items():
         old = present.get(counter)
         if old and all(map(operator.le, _lengths(new), _lengths(old))):
             continue
         charges = [Charge(subject, old or new) for subject in _lately_denied(new)]
         for start in range(0, len(charges), _AT_ONCE):
-            _cut(charges[start : start + _AT_ONCE], has_penalty=bool(old))
-
-
-def _cut(charges: list[Charge], has_penalty: bool) -> None:
-    stores = current_runtime().stores
-    if has_penalty:
-        result = stores.run(Op.REFUSE, charges)  # it stores each shortened end, and starts none
-        readings = zip(result.charges, result.readings, strict=True)
-        charges = [charge for charge, reading in readings if not reading.over]
-    if charges:
-        stores.reset(charges)
+            batch = charges[start : start + _AT_ONCE]
+            if old:
+                stores.run(Op.REFUSE, batch)  # it stores each shortened end, and starts no sentence
+            else:
+                stores.reset(batch)
 
 
 def _penalties(row: Row) -> dict[str, Limit]:

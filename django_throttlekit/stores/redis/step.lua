@@ -83,12 +83,15 @@ local function build()
       end
       local function serve(began, finish, step)
         local body = pack('<I8I8I8', began, finish, step)
-        return finish, 0, finish, nil, last > 0 and finish + DAY or finish, body
+        local ready, expiry = max(finish, now), max(last > 0 and finish + DAY or finish, now + 1)
+        return ready, 0, ready, nil, expiry, body
       end
       if data and #data == 33 then
         local began, stored_finish, served = unpack('<I8I8I8', data, 10)
         local finish = min(stored_finish, began + length(served), expires)
-        if now < finish and finish < stored_finish then return serve(began, finish, served) end
+        if finish < stored_finish and (now < finish or not offence) then
+          return serve(began, finish, served)
+        end
         if now < finish then return finish, 0, finish end
         if now < finish + DAY then step = min(served + 1, last) end
       elseif data then
@@ -495,7 +498,7 @@ local function judge(i, at, last)
   end
   if i < last then later = judge(i + 1, following, last) end
 
-  if over then
+  if over or penalty then
     if body and (op == HIT or op == REFUSE) and not unknown then save(KEYS[i], finish, body) end
     local PENDING_WAIT = 1000
     if only_pending then ready = math.min(ready, now + PENDING_WAIT) end
