@@ -31,8 +31,9 @@ from django_throttlekit.web import frameworks, settlement
 from django_throttlekit.web.calls import find, prepare, prepare_account
 
 __all__ = [
-    *("hit", "peek", "reset", "reserve", "settle", "usage", "grant", "block", "unblock"),
-    *("ahit", "apeek", "areset", "areserve", "asettle", "ausage", "agrant", "ablock", "aunblock"),
+    *("hit", "peek", "reset", "reserve", "settle", "usage", "grant", "revoke"),
+    *("ahit", "apeek", "areset", "areserve", "asettle", "ausage", "agrant", "arevoke"),
+    *("block", "unblock", "ablock", "aunblock"),
 ]
 
 
@@ -171,12 +172,16 @@ def grant(
     amount: int,
     *,
     reference: str | None = None,
+    lasting: bool = False,
     tier: str | None = None,
 ) -> bool:
-    """Add to the present period of the policy's longest quota. False for a repeated `reference`."""
+    """Add credit to the policy's longest quota. False for a repeated `reference`.
+
+    The credit lapses with the present period, unless it is `lasting`.
+    """
     runtime = ready_runtime()
     caller, binding = prepare_account(runtime, policy, subject, tier, grants=True)
-    return counters.grant(runtime, caller, binding, amount, reference)
+    return counters.grant(runtime, caller, binding, amount, reference, lasting)
 
 
 async def agrant(
@@ -185,9 +190,27 @@ async def agrant(
     amount: int,
     *,
     reference: str | None = None,
+    lasting: bool = False,
     tier: str | None = None,
 ) -> bool:
-    return await sync_to_async(grant)(policy, subject, amount, reference=reference, tier=tier)
+    return await sync_to_async(grant)(
+        policy, subject, amount, reference=reference, lasting=lasting, tier=tier
+    )
+
+
+def revoke(
+    policy: Policy | str, subject: object, reference: str, *, tier: str | None = None
+) -> int:
+    """Take back what is unspent of the grant with that reference, and give that number."""
+    runtime = ready_runtime()
+    caller, binding = prepare_account(runtime, policy, subject, tier, grants=True)
+    return counters.revoke(runtime, caller, binding, reference)
+
+
+async def arevoke(
+    policy: Policy | str, subject: object, reference: str, *, tier: str | None = None
+) -> int:
+    return await sync_to_async(revoke)(policy, subject, reference, tier=tier)
 
 
 def reset(policy: Policy | str, subject: object = None) -> bool:

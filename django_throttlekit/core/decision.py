@@ -41,10 +41,15 @@ UNLIMITED = Decision(True)
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Where a subject stands against one rate. `limit` includes grants, and `used` may pass it."""
+    """Where a subject stands against one rate.
+
+    `limit` and `remaining` include the period's credit, and not the overage that a plan allows.
+    """
 
     rate: str
     limit: int
     used: int
     remaining: int
     reset_at: float  # epoch seconds
+    credit: int = 0  # what is unspent of the grants
+    overage: int = 0  # the part of `used` that went past the plan and the credit

@@ -1,28 +1,48 @@
 """A quota's state in a store. `algorithms.py` explains states, `take` and `settle`.
 
-The body is the period's balance and its start, and the period ends at `expires`. A short body
-holds only the amount used: format 1 wrote it, and the ledger has yet to adopt it.
+The period ends at `expires`. The body has one of three lengths:
+
+- A full body is the period's balance and its start.
+- A plain body lacks `withdrawn` and `past_plan`. Release 1.1 reads no longer one, so a quota with
+  no credit and no use past its plan is written like that, and a rolling upgrade can share it.
+- A bare body holds only the amount used. Release 1.0 wrote it, and the ledger has yet to adopt it.
 """
 
 from struct import Struct
 
-from django_throttlekit.core.rates import SECOND
+from django_throttlekit.core.rates import DAY, SECOND
 from django_throttlekit.core.types import CEILING, Balance, Charge, State, Taken
 
-_BODY, _SHORT_BODY = Struct("<5Q"), Struct("<Q")
+# How long a lapsing grant outlives its period. Only the sum is stored, so this must never change.
+KEEP_GRANT = 400 * DAY
+_FULL, _PLAIN, _BARE = Struct("<7Q"), Struct("<5Q"), Struct("<Q")
+_UNUSED = Balance()
 
 
-def _state(balance: Balance, start: int, end: int) -> State:
-    return end, _BODY.pack(*balance, start)
+def _pack(balance: Balance, start: int) -> bytes:
+    used, granted, generation, returned, withdrawn, past_plan = balance
+    if granted or withdrawn or past_plan:
+        return _FULL.pack(used, granted, generation, returned, start, withdrawn, past_plan)
+    return _PLAIN.pack(used, granted, generation, returned, start)
+
+
+def _unpack(body: bytes) -> tuple[Balance, int]:
+    """The balance in a full or a plain body, and the start of its period."""
+    if len(body) == _PLAIN.size:
+        used, granted, generation, returned, start = _PLAIN.unpack(body)
+        withdrawn, past_plan = 0, min(used, granted)
+    else:
+        used, granted, generation, returned, start, withdrawn, past_plan = _FULL.unpack(body)
+    return Balance(used, granted, generation, returned, withdrawn, past_plan), start
 
 
 def balance_of(state: State) -> Balance:
-    return Balance(*_BODY.unpack(state[1])[:-1])
+    return _unpack(state[1])[0]
 
 
 def receipt_of(state: State) -> int:
     """A number that names a period and its resets. Its start has the milliseconds to spare."""
-    _, _, generation, _, start = _BODY.unpack(state[1])
+    _, _, generation, _, start = _PLAIN.unpack_from(state[1])
     return int(start + 1 + generation % (SECOND - 1))
 
 
@@ -30,49 +50,58 @@ def merged(held: Balance, given: Balance) -> Balance:
     """The later of two views of one period, figure by figure."""
     if held.generation != given.generation:
         return held if held.generation > given.generation else given
-    # What was spent and what was returned only grow, so the higher of each is the later.
-    spent = max(held.used + held.returned, given.used + given.returned)
-    returned = max(held.returned, given.returned)
-    return Balance(spent - returned, max(held.granted, given.granted), held.generation, returned)
+    # What was added and what was taken off only grow, so the higher of each is the later.
+    returned, withdrawn = max(held.returned, given.returned), max(held.withdrawn, given.withdrawn)
+    used = max(held.used + held.returned, given.used + given.returned) - returned
+    granted = max(held.granted + held.withdrawn, given.granted + given.withdrawn) - withdrawn
+    past_plan = max(used - max(held.covered, given.covered, 0), 0)
+    return Balance(used, granted, held.generation, returned, withdrawn, past_plan)
 
 
 def open_quota(state: State, now: int, charge: Charge, *, raising: bool) -> tuple[State, bool]:
     """The state of the present period with the charge's balance merged in, and whether it is known.
 
     A call that is only `raising` the store may be late, so it replaces no other period's state,
-    and leaves a short body for the ledger to find.
+    and leaves a bare body for the ledger to find.
     """
     expires, body = state
     start, end = charge.ends.period_at(now)
-    held, known = Balance(), False
-    if len(body) == _SHORT_BODY.size and expires == end:
-        held = Balance(min(_SHORT_BODY.unpack(body)[0], CEILING))
-    elif len(body) == _BODY.size and max(fields := _BODY.unpack(body)) <= CEILING:
-        if fields[-1] > now and fields[-1] != start:  # a clock that steps back grants nothing
-            start, end = fields[-1], expires
-        if known := fields[-1] == start:
-            held = Balance(*fields[:-1])
-    if charge.balance is not None and (known or not (raising and body)):
+    held, known = _UNUSED, False
+    if len(body) == _BARE.size and expires == end:
+        held = Balance(min(_BARE.unpack(body)[0], CEILING))
+    elif len(body) in (_PLAIN.size, _FULL.size):
+        stored, stored_start = _unpack(body)
+        if max(*stored, stored_start) <= CEILING:
+            if stored_start > now and stored_start != start:  # the clock has stepped back
+                start, end = stored_start, expires
+            if known := stored_start == start:
+                held = stored
+    if charge.balance is None:
+        if known:
+            return (end, body), True
+    elif known or not (raising and body):
         if start == charge.ends.start:
             held, known = merged(held, charge.balance), True
         elif not raising:  # the period has turned since the ledger was read
             known = True
-    return _state(held, start, end), known
+    return (end, _pack(held, start)), known
 
 
 def quota_take(state: State, now: int, charge: Charge, cost: int, force: bool = False) -> Taken:
-    end, body = state if state[1] else _state(Balance(), *charge.ends.period_at(now))
-    used, granted, *rest = _BODY.unpack(body)
-    left = charge.limit.capacity + granted - used
+    if state[1]:
+        end, (balance, start) = state[0], _unpack(state[1])
+    else:
+        balance, (start, end) = _UNUSED, charge.ends.period_at(now)
+    limit = charge.limit
+    left = balance.left(limit.capacity) + limit.overage
     if cost > left and not force:
         return end, left, end, None
-    body = _BODY.pack(min(used + cost, CEILING), granted, *rest)
-    return now, left - cost, end, (end, body)
+    return now, left - cost, end, (end, _pack(balance.after(cost, limit.capacity), start))
 
 
 def quota_settle(state: State, now: int, charge: Charge) -> State | None:
     """Change a charge's cost. If its period has ended or been reset, only the ledger learns."""
-    if not state[1] or receipt_of(state) != charge.receipt:
+    if len(state[1]) not in (_PLAIN.size, _FULL.size) or receipt_of(state) != charge.receipt:
         return None
-    used, *rest = _BODY.unpack(state[1])
-    return state[0], _BODY.pack(max(0, min(used + charge.final - charge.cost, CEILING)), *rest)
+    balance, start = _unpack(state[1])
+    return state[0], _pack(balance.after(charge.final - charge.cost, charge.limit.capacity), start)

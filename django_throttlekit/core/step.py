@@ -180,10 +180,11 @@ def _write(index: int, state: State) -> Write:
 def _take(state: State, now: int, charge: Charge, cost: int, force: bool = False) -> Taken:
     limit = charge.limit
     take, _ = ALGORITHMS[limit.algorithm]
-    hopeless = (cost > limit.capacity or not limit.capacity) and not force
-    if hopeless and limit.is_quota:  # only this period's grants can cover it
-        used, granted, *_ = balance_of(state)
-        hopeless = not granted or used + cost > limit.capacity + granted
+    most = limit.capacity + limit.overage
+    hopeless = (cost > most or not most) and not force
+    if hopeless and limit.is_quota:  # only this period's credit can cover it
+        balance = balance_of(state)
+        hopeless = not balance.granted or cost > balance.left(limit.capacity) + limit.overage
     if hopeless:
         cost = 0
     try:

@@ -72,6 +72,8 @@ class Limit:
     on_store_error: str | None = None  # the policy's own choice
     refundable: bool = False  # the policy gives charges back, so a denial can end at any moment
     thresholds: tuple[float, ...] = ()  # the shares of a quota at which a signal is sent
+    takes_credit: bool = False  # it is its policy's longest quota, to which grants add
+    overage: int = 0  # how far use may go past the quota and its credit
     # These follow from the rest. Every request reads them several times.
     is_lease: bool = field(init=False)  # its charges are always given back, and renewed until then
     is_rate: bool = field(init=False)
@@ -90,9 +92,27 @@ class Balance(NamedTuple):
     """Where a quota stands in one period."""
 
     used: int = 0
-    granted: int = 0
+    granted: int = 0  # the period's credit, whether or not it is spent
     generation: int = 0  # how many times it has been reset
     returned: int = 0  # what was taken off `used` after it had gone on the bill
+    withdrawn: int = 0  # what was taken off `granted`: revoked, or spent in other periods
+    past_plan: int = 0  # the part of `used` that the plan did not cover
+
+    @property
+    def covered(self) -> int:
+        """The use that a plan has covered, which stays covered under a lower plan."""
+        return self.used - self.past_plan
+
+    def left(self, capacity: int) -> int:
+        """What a plan of this size and the credit have left. Negative in overage or overdraft."""
+        return max(capacity - self.used, -self.past_plan) + self.granted
+
+    def after(self, cost: int, capacity: int) -> "Balance":
+        """The balance once a plan of this size has been charged, or with a negative cost repaid."""
+        used, granted, generation, returned, withdrawn, past_plan = self
+        covers = max(capacity, used - past_plan)
+        used = max(0, min(used + cost, CEILING))
+        return Balance(used, granted, generation, returned, withdrawn, max(used - covers, 0))
 
 
 _NO_ENDS, _NOTHING_USED = Ends(), Balance()

@@ -23,15 +23,18 @@ from django_throttlekit.engine.plan import charge, plan
 from django_throttlekit.overrides.applying import rule_for
 from django_throttlekit.overrides.index import Rule
 from django_throttlekit.policies.binding import Binding, Bound
-from django_throttlekit.policies.options import whole
+from django_throttlekit.policies.options import flag, whole
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
+from django_throttlekit.quotas.rows import balance_of
+from django_throttlekit.runtime.database import model
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
 
 if TYPE_CHECKING:
-    from django_throttlekit.models import QuotaUsage
+    from django_throttlekit.models import QuotaGrant, QuotaUsage
 
+MAX_REFERENCE = 200
 _AT_ONCE = 100  # a store call is made once it has this many counters
 
 
@@ -74,9 +77,8 @@ def read(runtime: Runtime, groups: Iterable[Sequence[Charge]]) -> Iterator[list[
 
 
 def _read_at_once(runtime: Runtime, groups: list[Sequence[Charge]]) -> list[list[LimitStatus]]:
-    # In an outage the fallback and the ledger have the best figures, whatever the policy's mode.
     charges = [
-        each._replace(group=number, limit=replace(each.limit, on_store_error="local"))
+        _read_locally(each._replace(group=number))
         for number, group in enumerate(groups)
         for each in group
     ]
@@ -84,6 +86,11 @@ def _read_at_once(runtime: Runtime, groups: list[Sequence[Charge]]) -> list[list
     for each, reading in zip(result.charges, result.readings, strict=True):
         statuses[each.group].append(LimitStatus(each, reading, result.now))
     return statuses
+
+
+def _read_locally(each: Charge) -> Charge:
+    """In an outage the fallback and the ledger have the best figures, whatever the policy says."""
+    return each._replace(limit=replace(each.limit, on_store_error="local"))
 
 
 def preview(
@@ -103,10 +110,10 @@ def _look(runtime: Runtime, charges: Sequence[Charge]) -> Result:
 
 def _or_by_ledger(runtime: Runtime, charge: Charge, reading: Reading) -> Reading:
     """Fill in a quota's reading from the ledger, if the store was too contended to give it."""
-    if reading.balance or not charge.limit.is_quota:
+    if reading.balance or not charge.limit.is_quota or not (row := runtime.ledger.row(charge)):
         return reading
-    balance = runtime.ledger.balance(charge)
-    left = max(0, charge.limit.capacity + balance.granted - balance.used)
+    balance = balance_of(row)
+    left = max(0, balance.left(charge.limit.capacity) + charge.limit.overage)
     return reading._replace(
         used=balance.used, remaining=left, reset=charge.ends.end, balance=balance
     )
@@ -115,17 +122,35 @@ def _or_by_ledger(runtime: Runtime, charge: Charge, reading: Reading) -> Reading
 def usage(runtime: Runtime, caller: Caller, binding: Binding) -> list[Usage]:
     """What the subject has used of each rate, the shortest first."""
     charges = _rates(runtime, caller, binding)
-    [statuses] = read(runtime, [charges if runtime.config.enabled else []])
-    return [
-        Usage(
-            rate=str(Rate(status.charge.limit.quota, status.charge.limit.window)),
-            limit=status.capacity,
-            used=status.reading.used,
-            remaining=status.reading.remaining,
-            reset_at=status.reading.reset / 1000,
-        )
-        for status in statuses
-    ]
+    result = _look(runtime, [*map(_read_locally, charges)] if runtime.config.enabled else [])
+    if result.source and result.source.contended and not all(r.balance for r in result.readings):
+        raise TimeoutError("The store is too contended to say what has been used. Try again.")
+    _note_upgrades(runtime, binding, result)
+    return list(map(partial(_usage, runtime), result.charges, result.readings))
+
+
+def _usage(runtime: Runtime, each: Charge, reading: Reading) -> Usage:
+    limit, reset_at = each.limit, reading.reset / 1000
+    rate = str(Rate(limit.quota, limit.window))
+    if not (balance := reading.balance):
+        return Usage(rate, limit.capacity, reading.used, reading.remaining, reset_at)
+    left = balance.left(limit.capacity)
+    overage = max(-left, 0)
+    if overage > limit.overage:  # an overdraft, or overage that an earlier plan allowed
+        row = runtime.ledger.row(each) if limit.takes_credit else None
+        overage = min(overage, max(limit.overage, row.overage if row else 0))
+    remaining, size = max(left, 0), limit.capacity + balance.granted
+    credit = min(remaining, balance.granted)
+    return Usage(rate, size, reading.used, remaining, reset_at, credit, overage)
+
+
+def _note_upgrades(runtime: Runtime, binding: Binding, result: Result) -> None:
+    """Only a plan is sure to give the subject's own rate: a caller may have left its tier out."""
+    policy = runtime.loader.snapshot.policy(binding.policy)
+    if policy and policy.plan:
+        for each, reading in zip(result.charges, result.readings, strict=True):
+            if reading.balance:
+                runtime.ledger.note_upgrade(each, reading.balance)
 
 
 def quotas(runtime: Runtime, caller: Caller, binding: Binding) -> list[Charge]:
@@ -134,7 +159,12 @@ def quotas(runtime: Runtime, caller: Caller, binding: Binding) -> list[Charge]:
 
 
 def grant(
-    runtime: Runtime, caller: Caller, binding: Binding, amount: int, reference: str | None
+    runtime: Runtime,
+    caller: Caller,
+    binding: Binding,
+    amount: int,
+    reference: object,
+    lasting: bool,
 ) -> bool:
     """Add to the subject's longest quota. False for a repeated reference."""
     if not (found := quotas(runtime, caller, binding)):
@@ -142,18 +172,51 @@ def grant(
             f"The policy {binding.name!r} gives this subject no quota to add to. "
             "If only a tier has one, pass `tier`."
         )
-    return add_to(runtime, found[-1], amount, reference) is not None
+    return add_to(runtime, found[-1], amount, reference, lasting) is not None
 
 
-def add_to(runtime: Runtime, quota: Charge, amount: int, reference: object) -> QuotaUsage | None:
+def add_to(
+    runtime: Runtime, quota: Charge, amount: int, reference: object, lasting: bool
+) -> QuotaUsage | None:
     """Add to a quota, and give its row, or None for a repeated reference."""
     try:
         amount = whole(amount, 1)
     except ValueError as error:
         raise ValueError(f"amount = {amount!r}: {error}") from None
-    return runtime.ledger.grant(
-        quota, amount, None if reference is None else str(reference).strip()
-    )
+    try:
+        lasting = flag(lasting)
+    except ValueError as error:
+        raise ValueError(f"lasting = {lasting!r}: {error}") from None
+    text = None if reference is None else _reference(reference)
+    return runtime.ledger.grant(quota, amount, text, lasting)
+
+
+def revoke(runtime: Runtime, caller: Caller, binding: Binding, reference: object) -> int:
+    """Take back what is unspent of a grant, also if the subject has no quota any more."""
+    if not (found := applied(runtime, caller, binding)):
+        raise ValueError(f"The policy {binding.name!r} is off, or does not apply to this subject.")
+    made = find_grant(found[0].policy.name, found[0].subject, reference)
+    own = quotas(runtime, caller, binding)[-1:]
+    _note_upgrades(runtime, binding, _look(runtime, own))
+    return runtime.ledger.revoke(made, own[0] if own else None)
+
+
+def find_grant(policy: str, subject: str, reference: object) -> QuotaGrant:
+    text = _reference(reference)
+    found = model("QuotaGrant").objects.filter(policy=policy, subject=subject, reference=text)
+    made: QuotaGrant | None = found.first()
+    if not made:
+        raise ValueError(f"{subject} has no grant with the reference {text!r} under {policy!r}.")
+    return made
+
+
+def _reference(given: object) -> str:
+    text = "" if given is None else str(given).strip()
+    if not (text and text.isprintable() and len(text) <= MAX_REFERENCE):
+        raise ValueError(
+            f"A reference is printable text of up to {MAX_REFERENCE} characters, and is not blank."
+        )
+    return text
 
 
 def reset(runtime: Runtime, caller: Caller, binding: Binding) -> bool:

@@ -61,8 +61,9 @@ class LimitStatus(Record):
 
     @property
     def capacity(self) -> int:
-        balance = self.reading.balance
-        return self.charge.limit.capacity + (balance.granted if balance else 0)
+        """The limit that a client is told. A quota's includes its credit and its overage."""
+        limit, balance = self.charge.limit, self.reading.balance
+        return limit.capacity + balance.granted + limit.overage if balance else limit.capacity
 
 
 @dataclass(slots=True)

@@ -24,7 +24,7 @@ from django_throttlekit.policies.limits import Limits
 from django_throttlekit.policies.options import tier_name, whole
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.quotas.plans import Plan, in_present_period
+from django_throttlekit.quotas.plans import NO_QUOTA_FOR_OVERAGE, Plan, in_present_period
 
 _ALONE = 0xFFFF  # a group that no policy has
 _BY_KEY = (None,)  # no subject is given, so the policy's key finds it
@@ -129,6 +129,8 @@ def _apply(
     elif rule and rule.action == RATE and not one.failed:
         one.limits = applying.rerated(policy, rule, one.limits)
         one.subject = applying.subject_under(rule, policy, who, one.limits)
+    if one.plan and one.plan.overage:
+        one.limits = policy.compiler.with_overage(one.limits, one.plan.overage)
     if bound.bans and caller.is_embedded():  # or any page could get its readers banned
         one.limits = tuple(limit for limit in one.limits if not limit.is_window)
     if bound.sheds:
@@ -156,7 +158,10 @@ def _terms(config: Config, caller: Caller, policy: Policy, who: Identity) -> _Te
 
     def of_plan(answer: object) -> _Terms:
         plan = Plan.of(answer)  # type: ignore[arg-type]
-        return _Terms(policy.limits_for(plan.rates, concurrency=plan.concurrency), plan)
+        limits = policy.limits_for(plan.rates, concurrency=plan.concurrency)
+        if plan.overage and not any(limit.is_quota for limit in limits):
+            raise ValueError(NO_QUOTA_FOR_OVERAGE)
+        return _Terms(limits, plan)
 
     def of_rate(answer: object) -> Limits:
         return policy.limits_for(() if answer is None else parse_rates(answer), burst=policy.burst)

@@ -1,8 +1,12 @@
 """The ledger: what each subject has used of each quota, whatever becomes of the store."""
 
+from datetime import datetime
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit.core.clock import moment, ms_of
+from django_throttlekit.core.quotas import KEEP_GRANT
 from django_throttlekit.models.fields import ExactCharField
 from django_throttlekit.models.managers import PrimaryManager
 
@@ -16,7 +20,11 @@ class QuotaUsage(models.Model):
     ends_at = models.DateTimeField(_("until"))
     # All that was used in the period, which is what to bill. A reset leaves it alone.
     used = models.BigIntegerField(_("used"), default=0)
+    # The period's credit: the grants that count in it, less what was revoked or spent elsewhere.
     granted = models.BigIntegerField(_("granted"), default=0)
+    # The use past the plan and the credit, and the most that the latest plan allows.
+    overage = models.BigIntegerField(_("overage"), default=0, db_default=0)
+    overage_limit = models.BigIntegerField(_("overage allowed"), default=0, db_default=0)
     # The rate of the latest charge or refusal, and its number without the grants.
     rate = models.CharField(_("rate"), max_length=64, blank=True)
     limit = models.BigIntegerField(_("limit"), default=0)
@@ -29,9 +37,22 @@ class QuotaUsage(models.Model):
     generation = models.BigIntegerField(default=0, editable=False)  # the number of resets
     # What settlements have taken off `used_since_reset` after it had gone on the bill.
     returned = models.BigIntegerField(default=0, editable=False)
+    # What has been taken off `granted`. Like `returned`, it only grows.
+    withdrawn = models.BigIntegerField(default=0, db_default=0, editable=False)
+    # The use since the last reset that a plan has covered, and that a lower plan still covers.
+    covered = models.BigIntegerField(default=0, db_default=0, editable=False)
+    # Whether this is the policy's longest quota, and when that, `rate` and `limit` were judged by.
+    takes_credit = models.BooleanField(default=False, db_default=False, editable=False)
+    rated_at = models.DateTimeField(null=True, editable=False)
+    # The credit that the period has spent: lasting, the part of that from before the last reset,
+    # and lapsing, by the millisecond at which it lapses. Then all that it has ever handed back.
+    lasting_spent = models.BigIntegerField(default=0, db_default=0, editable=False)
+    lasting_before_reset = models.BigIntegerField(default=0, db_default=0, editable=False)
+    lapsing_spent = models.JSONField(null=True, editable=False)
+    credit_returned = models.BigIntegerField(default=0, db_default=0, editable=False)
     # The time of the last grant, reset or use in an outage, any of which the store may have missed.
     adjusted_at = models.DateTimeField(null=True, editable=False)
-    # The last write from a single-host store, and which store. Other hosts catch up by these.
+    # The last write, and from which store if that is one host's. Stores catch up by these.
     written_at = models.DateTimeField(null=True, editable=False)
     written_by = models.BigIntegerField(null=True, editable=False)
     # Whether we have checked the store for a count from before the ledger existed.
@@ -66,8 +87,18 @@ class QuotaUsage(models.Model):
         return f"{self.subject}, {self.policy}"
 
     @property
+    def past_plan(self) -> int:
+        """The use since the last reset that no plan has covered."""
+        return max(self.used_since_reset - max(self.limit, self.covered), 0)
+
+    @property
+    def credit(self) -> int:
+        """What is unspent of the period's credit."""
+        return max(self.granted - self.past_plan, 0)
+
+    @property
     def remaining(self) -> int:
-        return max(self.limit + self.granted - self.used_since_reset, 0)
+        return max(self.limit - self.used_since_reset, 0) + self.credit
 
 
 class QuotaGrant(models.Model):
@@ -77,6 +108,8 @@ class QuotaGrant(models.Model):
     subject = ExactCharField(_("subject"), max_length=200)
     reference = ExactCharField(_("reference"), max_length=200, null=True, blank=True)
     amount = models.BigIntegerField(_("amount"))
+    lasting = models.BooleanField(_("lasting"), default=False, db_default=False)
+    revoked = models.BigIntegerField(_("revoked"), default=0, db_default=0)  # a part of `amount`
     created_at = models.DateTimeField(_("time"))
     keep_until = models.DateTimeField(editable=False)
 
@@ -96,6 +129,11 @@ class QuotaGrant(models.Model):
     def __str__(self) -> str:
         return f"{self.subject}, {self.policy}: {self.amount}"
 
+    @property
+    def ends_at(self) -> datetime | None:
+        """The end of the period that it was made in, or None if it is lasting."""
+        return None if self.lasting else moment(ms_of(self.keep_until) - KEEP_GRANT)
+
 
 class QuotaNotice(models.Model):
     """A threshold that has been reached. The worker that deletes this row sends the signal."""
@@ -103,7 +141,9 @@ class QuotaNotice(models.Model):
     policy = ExactCharField(max_length=200)
     subject = ExactCharField(max_length=200)
     threshold = models.FloatField()
-    usage = models.TextField()  # the fields of a `Usage`, as JSON
+    usage = models.TextField()  # the other fields of a `Usage`, as JSON that release 1.1 can read
+    credit = models.BigIntegerField(default=0, db_default=0)
+    overage = models.BigIntegerField(default=0, db_default=0)
 
     objects = PrimaryManager["QuotaNotice"]()
 
@@ -119,6 +159,8 @@ class LedgerMark(models.Model):
 
     worker = models.UUIDField(primary_key=True)
     batch = models.BigIntegerField(default=0)
+    # A batch that met locked rows has a mark of its own, with those that it has yet to write.
+    waiting = models.JSONField(null=True)
     keep_until = models.DateTimeField()
 
     objects = PrimaryManager["LedgerMark"]()

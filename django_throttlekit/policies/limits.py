@@ -4,7 +4,15 @@ import base64
 import hashlib
 from dataclasses import dataclass, field, replace
 
-from django_throttlekit.core.rates import DAY, MAX_QUOTA, WEEK, Rate, is_period, short_window
+from django_throttlekit.core.rates import (
+    DAY,
+    MAX_QUOTA,
+    WEEK,
+    Rate,
+    is_period,
+    longest,
+    short_window,
+)
 from django_throttlekit.core.types import Algorithm, Limit
 from django_throttlekit.errors import gettext as _
 
@@ -38,10 +46,21 @@ class Compiler:
         """The limits for these rates. Raises ValueError if they conflict with other options."""
         key = rates, burst, concurrency
         if (limits := self._made.get(key)) is None:
-            if len(self._made) >= 1000:
-                self._made.clear()
-            limits = self._made[key] = self._compile(rates, burst, concurrency)
+            self._remember(key, limits := self._compile(rates, burst, concurrency))
         return limits
+
+    def with_overage(self, limits: Limits, overage: int) -> Limits:
+        """The same limits, with that much overage on the longest quota."""
+        key = limits, overage
+        if (changed := self._made.get(key)) is None:
+            changed = tuple(replace(x, overage=overage) if x.takes_credit else x for x in limits)
+            self._remember(key, changed)
+        return changed
+
+    def _remember(self, key: object, limits: Limits) -> None:
+        if len(self._made) >= 1000:
+            self._made.clear()
+        self._made[key] = limits
 
     def known(self) -> list[Limit]:
         """Every limit that this process has compiled lately."""
@@ -52,6 +71,9 @@ class Compiler:
         if burst and len(rates) > 1:
             raise ValueError(_("A burst belongs to one rate. Give each rate a policy of its own."))
         limits = [self._rate(rate, burst, len(rates) > 1) for rate in rates]
+        if quotas := [limit for limit in limits if limit.is_quota]:
+            last = max(quotas, key=lambda limit: longest(limit.window))
+            limits[limits.index(last)] = replace(last, takes_credit=True)
         if rates and self.refunds:
             limits.insert(0, replace(self._lease("pending", MAX_QUOTA), pending=True))
         if rates and self.penalty:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import threading
+import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from django.db import connections
 
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.quotas import rows, thresholds
-from django_throttlekit.quotas.entries import RowKey, Unwritten
+from django_throttlekit.quotas.entries import Batch, Entry, RowKey, Unwritten
 from django_throttlekit.quotas.ledger import Ledger
 from django_throttlekit.runtime.database import model, session
 from django_throttlekit.stores.failover.failover import Failover, Result
 from django_throttlekit.stores.memory import MemoryStore
-
-if TYPE_CHECKING:
-    from django_throttlekit.models import QuotaUsage
 
 
 @dataclass(slots=True)
@@ -27,12 +24,14 @@ class Traces:
     """What a test has done to the ledger. The traces outlive a change of settings."""
 
     counters: set[tuple[str, str]] = field(default_factory=set)  # each with its policy
-    adjusted: set[RowKey] = field(default_factory=set)  # rows that the store has yet to hear of
+    adjusted: list[Charge] = field(
+        default_factory=list
+    )  # the store has yet to hear of these
     unwritten: Unwritten | None = None  # a view that a test calls directly may leave some
 
     def erase(self) -> None:
         """Delete the test's rows, so that nothing restores the quotas."""
-        counters, self.counters, self.adjusted = self.counters, set(), set()
+        counters, self.counters, self.adjusted = self.counters, set(), []
         if self.unwritten:
             self.unwritten.clear()
         if counters:
@@ -47,7 +46,7 @@ class InlineLedger(Ledger):
     refusals = (Exception,)  # each runner has its own way to refuse a test the database
 
     def __init__(self, stores: Failover, namespace: str, traces: Traces) -> None:
-        super().__init__(stores, namespace)
+        super().__init__(stores, namespace, self._flush_quietly)
         self._traces, self._flushing = traces, threading.RLock()
         traces.unwritten = self._unwritten
 
@@ -56,9 +55,14 @@ class InlineLedger(Ledger):
 
         A test's transaction never commits, so this is done before the next decision instead.
         """
-        row_keys, self._traces.adjusted = self._traces.adjusted, set()
-        if row_keys:
-            self._raise(row for row, _ in (self._read(row_keys) or {}).values())
+        quotas, self._traces.adjusted = self._traces.adjusted, []
+        if quotas:
+            with suppress(*self.refusals):
+                self._raise(self._rows_now(quotas))
+
+    def _flush_quietly(self) -> None:
+        with suppress(*self.refusals):
+            self.flush()
 
     def flush(self) -> None:
         with self._flushing:  # a test may start threads
@@ -72,8 +76,7 @@ class InlineLedger(Ledger):
         was_idle = not self.pending
         result = super().complete(op, charges, result)
         if was_idle:  # no thread will write what this has noted, and a denial writes nothing
-            with suppress(*self.refusals):
-                self.flush()
+            self._flush_quietly()
         return result
 
     def _row_key(self, charge: Charge, start: int) -> RowKey:
@@ -87,11 +90,18 @@ class InlineLedger(Ledger):
             return rows.read(row_keys, self._worker)
         return None
 
-    def _raise_on_commit(self, alias: str, changed: list[QuotaUsage]) -> None:
-        if connections[alias].in_atomic_block:
-            self._traces.adjusted.update(map(rows.row_key_of, changed))
-        else:
-            self._raise(changed)
+    def _spread_change(self, alias: str, quotas: Sequence[Charge]) -> None:
+        if not connections[alias].in_atomic_block:
+            super()._spread_change(alias, quotas)
+            return
+        entries = {
+            self._row_key(quota, quota.ends.start): Entry(
+                quota.limit, quota.ends.end, adjusted=True
+            )
+            for quota in quotas
+        }
+        changed, _ = self._commit(Batch(uuid.uuid4(), 1, entries))
+        self._traces.adjusted += map(rows.charge_of, changed)
 
     def wake(self) -> None:
         """A test has one host, and so nothing to learn from others."""

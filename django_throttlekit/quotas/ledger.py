@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from django.apps import apps
-from django.db import IntegrityError, connections, router, transaction
+from django.db import IntegrityError, OperationalError, connections, router, transaction
+from django.db.models import F
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.background import Periodic
-from django_throttlekit.core.clock import moment
-from django_throttlekit.core.types import CEILING, Balance, Charge, Op
-from django_throttlekit.quotas import rows, thresholds
-from django_throttlekit.quotas.entries import ChargeRecord, Entry, RowKey, Unwritten, in_period
+from django_throttlekit.core.clock import moment, ms_of
+from django_throttlekit.core.quotas import KEEP_GRANT, merged
+from django_throttlekit.core.types import Balance, Charge, Op
+from django_throttlekit.quotas import credit, rows, thresholds
+from django_throttlekit.quotas.entries import (
+    Batch,
+    ChargeRecord,
+    Entry,
+    RowKey,
+    Unwritten,
+    in_period,
+)
 from django_throttlekit.quotas.reader import Reader
 from django_throttlekit.quotas.sync import Sync
-from django_throttlekit.runtime.database import UNUSABLE, model, writing
+from django_throttlekit.runtime.database import UNUSABLE, model, session, writing
 from django_throttlekit.signals import threshold_reached
 from django_throttlekit.stores.failover.failover import Failover, Result
 
 if TYPE_CHECKING:
-    from django_throttlekit.models import QuotaUsage
+    from django_throttlekit.models import QuotaGrant, QuotaUsage
 
-MAX_REFERENCE = 200
 SWEEP = 30.0  # seconds between looks for the thresholds that another worker has left unannounced
 
 
@@ -33,11 +42,15 @@ class Ledger:
     name = "Quota usage"
     refusals: tuple[type[Exception], ...] = UNUSABLE  # how the database says that it is unusable
 
-    def __init__(self, stores: Failover, namespace: str = "") -> None:
-        """`namespace` keeps its rows apart, as it does the store's counters."""
+    def __init__(
+        self, stores: Failover, namespace: str = "", write_now: Callable[[], None] = lambda: None
+    ) -> None:
+        """`namespace` keeps its rows apart. `write_now` asks for a flush, and waits a moment."""
         self._stores, self._suffix = stores, namespace and f"@{namespace}"
+        self._write_now = write_now
         self._has_tables = apps.is_installed("django_throttlekit")
-        self._worker, self._unwritten = uuid.uuid4(), Unwritten(self._row_key)
+        self._unwritten = Unwritten(self._row_key)
+        self._worker = self._unwritten.worker
         self._reader = Reader(partial(rows.read, worker=self._worker))
         self._announcer = thresholds.Announcer()
         self._sync = Sync(stores, self._raise)
@@ -54,8 +67,21 @@ class Ledger:
     def note_refusals(self, result: Result) -> None:
         """Tell the rows of the quotas that are over their limit, which may be a new, lower one."""
         for charge, reading in zip(result.charges, result.readings, strict=True):
-            if reading.over and reading.balance:
-                self.add(ChargeRecord(charge, reading.reset - 1, reading.balance), 0)
+            if self._has_tables and reading.over and (balance := reading.balance):
+                limit, at = charge.limit, clock.now()
+                record = ChargeRecord(charge._replace(cost=0), reading.reset - 1, balance, at)
+                # A cost that the whole quota could not cover says nothing of how much is left.
+                used_up = charge.cost <= limit.capacity + balance.granted + limit.overage
+                self._unwritten.add(record, 0, event="refusal" if used_up else None)
+
+    def note_upgrade(self, charge: Charge, balance: Balance) -> None:
+        """Tell the row of a plan that covers use which was past the last one.
+
+        Otherwise the credit and overage that this frees would wait for the subject's next request.
+        """
+        if balance.past_plan and charge.limit.capacity > balance.covered:
+            self.add(ChargeRecord(charge._replace(cost=0), balance=balance, at=clock.now()), 0)
+            self._write_now()
 
     def take_back(self, record: ChargeRecord, amount: int) -> None:
         """Lower a cost that is on the bill already. It blocks.
@@ -103,70 +129,148 @@ class Ledger:
         given = {charge.key: charge for charge in charges if charge.key in known}
         return result._replace(charges=[given.get(c.key, c) for c in result.charges])
 
-    def balance(self, charge: Charge) -> Balance:
-        """Where a quota stands, without asking the store. It blocks."""
+    def row(self, charge: Charge) -> QuotaUsage | None:
+        """Where a quota stands, without asking the store. None if the database does not answer."""
         row_key = self._row_key(charge, charge.ends.start)
-        return self._balances({row_key: charge})[row_key]
+        if self._has_tables and (found := self._read([row_key])):
+            return rows.including(found, row_key, charge, self._unwritten.at([row_key])[row_key])
+        return None
 
-    def grant(self, charge: Charge, amount: int, reference: str | None) -> QuotaUsage | None:
-        """Add to the present period, in the caller's transaction. None for a repeat."""
-        if reference and not (reference.isprintable() and len(reference) <= MAX_REFERENCE):
-            raise ValueError(f"A reference is printable text of up to {MAX_REFERENCE} characters.")
-        entries = {self._row_key(charge, charge.ends.start): Entry(charge.limit, charge.ends.end)}
-        with writing("QuotaUsage") as usages:
+    # For those who grant, revoke and reset. These run in the caller's transaction.
+
+    def grant(
+        self, quota: Charge, amount: int, reference: str | None, lasting: bool = False
+    ) -> QuotaUsage | None:
+        """Add credit, and give the quota's row as it will be, unsaved. None for a repeat."""
+        quota = _taking_credit(quota)
+        with writing("QuotaGrant") as grants:
             try:
-                with transaction.atomic(usages.db):
-                    model("QuotaGrant").objects.using(usages.db).create(
-                        policy=charge.limit.policy,
-                        subject=charge.subject,
-                        reference=reference or None,
+                with transaction.atomic(grants.db):
+                    grants.create(
+                        policy=quota.limit.policy,
+                        subject=quota.subject,
+                        reference=reference,
                         amount=amount,
+                        lasting=lasting,
                         created_at=moment(clock.now()),
-                        keep_until=moment(charge.ends.end + rows.KEEP),
+                        keep_until=moment(
+                            credit.FOREVER if lasting else quota.ends.end + KEEP_GRANT
+                        ),
                     )
             except IntegrityError:
                 return None
-            [row] = rows.lock(usages, entries, entries)
-            row.granted, row.adjusted_at = min(row.granted + amount, CEILING), moment(clock.now())
-            rows.save(usages, [row])
-        self._raise_on_commit(usages.db, [row])
+            [row] = self._rows_now([quota])
+        self._spread_change(grants.db, [quota])
         return row
+
+    def revoke(self, grant: QuotaGrant, quota: Charge | None) -> int:
+        """Take back what is unspent of a grant. `quota` is its subject's longest, if any."""
+        held = self._held(quota)
+        with writing("QuotaGrant") as grants:
+            own = grants.filter(pk=grant.pk)
+            own.update(revoked=F("revoked"))  # a lock that SQLite takes too
+            taken = self._unspent(grant.policy, grant.subject, quota, held).get(grant.pk, 0)
+            own.update(revoked=F("revoked") + taken)
+        if taken and quota:
+            self._spread_change(grants.db, [_taking_credit(quota)])
+        return taken
+
+    def unspent(self, policy: str, subject: str, quota: Charge | None) -> dict[int, int]:
+        """What is left of each of a subject's grants, by ID."""
+        return self._unspent(policy, subject, quota, self._held(quota))
 
     def reset(self, charges: Sequence[Charge]) -> bool:
         """Start a new generation of each quota. False if neither database nor store has it."""
-        quotas = [c._replace(cost=0, balance=None) for c in charges if c.limit.is_quota]
+        quotas = [charge for charge in charges if charge.limit.is_quota]
         if not quotas:
             return True
-        looked = self._stores.run(Op.LOOK, quotas)
-        if any(reading.unknown for reading in looked.readings):
-            looked = self.complete(Op.LOOK, quotas, looked)
+        looked = self._look(quotas)
         pairs = zip(looked.charges, looked.readings, strict=True)
         held = {self._row_key(c, c.ends.start): r.balance for c, r in pairs if r.balance}
-        by_key = {self._row_key(charge, charge.ends.start): charge for charge in quotas}
+        by_key = {self._row_key(c, c.ends.start): c._replace(cost=0) for c in quotas}
         entries = {row_key: Entry(c.limit, c.ends.end) for row_key, c in by_key.items()}
-        unused = {
-            row_key for row_key, old in held.items() if not old.used and self._is_primary(looked)
-        }
+        unused = {key for key, old in held.items() if not old.used and self._is_primary(looked)}
+        if any(old.granted and old.past_plan for old in held.values()):
+            self._write_now()  # lasting credit stays spent only if its row knows of that
         try:
             with writing("QuotaUsage") as usages:
-                changed = rows.lock(
-                    usages, entries, {p: entries[p] for p in entries.keys() - unused}
-                )
+                new = {row_key: entries[row_key] for row_key in entries.keys() - unused}
+                changed, hidden = rows.lock(usages, entries, new, wait=True)
+                if hidden:
+                    raise OperationalError("A row of the ledger is hidden from this transaction.")
+                accounts = rows.accounts_at(usages, entries)
                 for row in changed:
-                    in_store = held.get(rows.row_key_of(row), Balance())
+                    row_key = rows.row_key_of(row)
+                    in_store = held.get(row_key, Balance())
                     rows.start_generation(row, max(row.generation, in_store.generation) + 1)
+                    entry = replace(entries[row_key], adjusted=True)
+                    rows.apply(row, entry, accounts.get((row.policy, row.subject)))
                 rows.save(usages, changed)
         except self.refusals:  # the store goes first, and the ledger follows when it can
             fresh = [
-                by_key[row_key]._replace(balance=Balance(0, old.granted, old.generation + 1))
+                by_key[row_key]._replace(
+                    balance=Balance(0, old.granted, old.generation + 1, withdrawn=old.withdrawn)
+                )
                 for row_key, old in held.items()
             ]
             for charge in fresh:
                 self.add(ChargeRecord(charge, balance=charge.balance), 0)
             self._stores.restore(fresh)
             return len(held) == len(entries) and self._is_primary(looked)
-        self._raise_on_commit(usages.db, changed)
+        if changed:
+            self._spread_change(usages.db, [rows.charge_of(row) for row in changed])
         return True
+
+    def _look(self, quotas: Sequence[Charge]) -> Result:
+        quotas = [quota._replace(cost=0, balance=None) for quota in quotas]
+        looked = self._stores.run(Op.LOOK, quotas)
+        unknown = any(reading.unknown for reading in looked.readings)
+        return self.complete(Op.LOOK, quotas, looked) if unknown else looked
+
+    def _held(self, quota: Charge | None) -> Balance | None:
+        """The store's balance, which includes open reservations and what is not written yet."""
+        readings = self._look([quota]).readings if quota else ()
+        return readings[0].balance if readings else None
+
+    def _unspent(
+        self, policy: str, subject: str, quota: Charge | None, held: Balance | None
+    ) -> dict[int, int]:
+        with session("QuotaGrant") as grants:
+            since = quota.ends.start if quota else clock.now()
+            account = credit.load(grants.db, [subject], since).get((policy, subject))
+            if account and quota:
+                [row] = self._rows_now([_taking_credit(quota)])
+                balance = merged(rows.balance_of(row), held or Balance())
+                row.used_since_reset, row.covered = balance.used, balance.covered
+                account.spend(row)
+                account.note(row)
+            return (account or credit.Account()).unspent(
+                grants.filter(policy=policy, subject=subject)
+            )
+
+    def _rows_now(self, quotas: Sequence[Charge]) -> list[QuotaUsage]:
+        """These quotas' rows as they will be, read on the caller's connection."""
+        by_key = {self._row_key(quota, quota.ends.start): quota for quota in quotas}
+        own, found = self._unwritten.at(by_key), rows.read(by_key, self._worker)
+        return [rows.including(found, key, quota, own[key]) for key, quota in by_key.items()]
+
+    def _spread_change(self, alias: str, quotas: Sequence[Charge]) -> None:
+        """Once a change is committed, raise the store, and have the writer bring the rows along."""
+
+        def spread() -> None:
+            balances: Sequence[Balance | None] = [None] * len(quotas)
+            with suppress(*self.refusals):  # then the writer raises the store
+                changed = self._rows_now(quotas)
+                balances = [rows.balance_of(row) for row in changed]
+                self._raise(changed)
+            for quota, balance in zip(quotas, balances, strict=True):
+                self._unwritten.add(ChargeRecord(quota, balance=balance), 0, event="adjustment")
+            self._write_now()
+
+        if connections[alias].in_atomic_block:
+            transaction.on_commit(spread, alias, robust=True)
+        else:
+            spread()
 
     # For the writer
 
@@ -176,10 +280,14 @@ class Ledger:
 
     def flush(self) -> None:
         try:
-            for _ in range(self._unwritten.batches()):
-                if batch := self._unwritten.next_batch():
-                    self._write(batch)
+            # Nothing new is cut while an earlier batch fails, so that entries go on merging.
+            for batch in self._unwritten.batches:
+                self._write(batch)
+            self._unwritten.drop_written()
+            for batch in self._unwritten.cut():
+                self._write(batch)
         finally:
+            self._unwritten.drop_written()
             self._announce()
 
     def poll(self) -> None:
@@ -192,31 +300,56 @@ class Ledger:
     def _look_for_thresholds(self) -> None:
         self._announcer.due = True
 
-    def _write(self, batch: dict[RowKey, Entry]) -> None:
-        new = {row_key: entry for row_key, entry in batch.items() if entry.deserves_row}
-        origin, reached = self._origin(), []
-        with writing("QuotaUsage") as usages:
-            unwritten = rows.mark(usages, self._worker, self._unwritten.batch_number)
-            changed = rows.lock(usages, batch, new)
-            if unwritten:
-                for row in changed:
-                    entry = batch[rows.row_key_of(row)]
-                    rows.apply(row, entry)
-                    if origin and entry.deserves_row:
-                        row.written_at, row.written_by = moment(clock.now()), origin
-                    if entry.deserves_row and self._stores.primary.error:
-                        # This worker may end before the store is back. Then another raises it.
-                        row.adjusted_at = moment(clock.now())
-                    if entry.is_charged:
-                        reached += thresholds.claim(row, entry.limit.thresholds)
-                rows.save(usages, changed)
-                model("QuotaNotice").objects.using(usages.db).bulk_create(reached)
-        if reached or not unwritten:  # the try that did commit may have reached thresholds
-            self._announcer.due = True
+    def _write(self, batch: Batch) -> None:
+        """Write a batch and raise the store to it. Entries whose rows are locked stay in it."""
+        changed, waiting = self._commit(batch)
         try:
             self._raise(changed)
         finally:
-            self._unwritten.batch = {}
+            batch.entries = {row_key: batch.entries[row_key] for row_key in waiting}
+
+    def _commit(self, batch: Batch) -> tuple[list[QuotaUsage], set[RowKey]]:
+        """Gives the rows to raise the store to, and the keys of those that must wait."""
+        entries, origin, reached = batch.entries, self._origin(), []
+        new = {row_key: entry for row_key, entry in entries.items() if entry.deserves_row}
+        with writing("QuotaUsage") as usages:
+            due = rows.claim(usages, batch)
+            locked, missed = rows.lock(usages, entries, new, wait=False)
+            accounts = rows.accounts_at(usages, entries)
+            for row in locked:
+                if (row_key := rows.row_key_of(row)) in due:
+                    entry, account = entries[row_key], accounts.get((row.policy, row.subject))
+                    rows.apply(row, entry, account)
+                    if account:
+                        account.note(row)
+                    self._stamp(row, entry, origin)
+                    if entry.rated_at:
+                        reached += thresholds.claim(row, entry.limit.thresholds, entry.refused)
+            rows.save(usages, locked)
+            model("QuotaNotice").objects.using(usages.db).bulk_create(reached)
+            if waiting := due & missed:
+                rows.postpone(usages, batch, waiting)
+            others = rows.sharing_credit(usages, accounts, but=[row.pk for row in locked])
+        if reached or not due:  # the try that did commit may have reached thresholds
+            self._announcer.due = True
+        # A store may hold a period with credit that has no row yet, or that another has drawn on.
+        for row_key in entries.keys() - missed - {*map(rows.row_key_of, locked)}:
+            limit = entries[row_key].limit
+            if limit.takes_credit and (limit.policy, row_key.subject) in accounts:
+                others.append(rows.new_row(row_key, entries[row_key]))
+        for row in *others, *locked:
+            account = accounts.get((row.policy, row.subject))
+            if account and row.takes_credit and ms_of(row.ends_at) > clock.now():
+                account.offer(row)
+        return [*others, *locked], waiting
+
+    def _stamp(self, row: QuotaUsage, entry: Entry, origin: int | None) -> None:
+        """Set the times by which a store that is behind finds the row."""
+        if entry.deserves_row:
+            row.written_at, row.written_by = moment(clock.now()), origin
+            # In an outage, this worker may end before the store is back. Then another raises it.
+            if entry.adjusted or self._stores.primary.error:
+                row.adjusted_at = row.written_at
 
     # Between the two
 
@@ -230,12 +363,11 @@ class Ledger:
         """What the database holds, and what this worker has yet to tell it."""
         if not self._has_tables:
             return dict.fromkeys(quotas, Balance())
-        own, found, balances = self._unwritten.at(quotas), self._read(quotas) or {}, {}
-        for row_key, charge in quotas.items():
-            blank = rows.new_row(row_key, Entry(charge.limit, charge.ends.end))
-            row, written = found.get(row_key, (blank, 0))
-            balances[row_key] = rows.balance_of(rows.including(row, own[row_key], written))
-        return balances
+        own, found = self._unwritten.at(quotas), self._read(quotas) or rows.Found({}, {})
+        return {
+            row_key: rows.balance_of(rows.including(found, row_key, charge, own[row_key]))
+            for row_key, charge in quotas.items()
+        }
 
     def _read(self, row_keys: Collection[RowKey]) -> rows.Found | None:
         connection = connections[router.db_for_write(model("QuotaUsage"))]
@@ -252,14 +384,13 @@ class Ledger:
         if charges := [rows.charge_of(row) for row in changed]:
             self._stores.restore(charges)
 
-    def _raise_on_commit(self, alias: str, changed: list[QuotaUsage]) -> None:
-        if connections[alias].in_atomic_block:
-            transaction.on_commit(lambda: self._raise(changed), alias, robust=True)
-        else:
-            self._raise(changed)
-
     def _origin(self) -> int | None:
         return self._sync.origin()
 
     def _announce(self) -> None:
         self._announcer.start()
+
+
+def _taking_credit(quota: Charge) -> Charge:
+    """The quota that a caller has found to be the longest, which its old row may not say."""
+    return quota._replace(cost=0, balance=None, limit=replace(quota.limit, takes_credit=True))

@@ -1,4 +1,4 @@
-"""What operators do with quotas: list, grant, reset and erase.
+"""What operators do with quotas: list, grant, revoke, reset and erase.
 
 Subjects are given as text, as the ledger shows them. What cannot be done raises a ValueError.
 """
@@ -6,6 +6,7 @@ Subjects are given as text, as the ledger shows them. What cannot be done raises
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
@@ -33,9 +34,14 @@ from django_throttlekit.support.synthetic_request import SyntheticCaller
 
 FIELDS = (
     *("starts_at", "ends_at", "policy", "subject", "name"),
-    *("rate", "limit", "granted", "used", "remaining"),
+    *("rate", "limit", "granted", "used", "remaining", "overage"),
 )
 _NAMES_AT_ONCE = 500
+
+
+class GrantStatus(NamedTuple):
+    grant: QuotaGrant  # with `amount`, `reference`, `lasting`, `revoked`, `created_at`, `ends_at`
+    left: int  # what is neither spent, revoked nor lapsed
 
 
 def periods(subject: str | Iterable[str] | None = None, policy: str = "") -> QuerySet[QuotaUsage]:
@@ -68,7 +74,7 @@ def nearest(count: int) -> list[QuotaUsage]:
             if not limits:
                 continue
             row.limit = limits.get(_charge_of(row).limit.counter, row.limit)
-            row.share = row.used_since_reset / max(row.limit + row.granted, 1)
+            row.share = rows.share_of(row)
         found.append(row)
     return sorted(found, key=lambda row: -row.share)[:count]
 
@@ -110,30 +116,56 @@ def grant(
     amount: int,
     reference: str | None = None,
     *,
+    lasting: bool = False,
     value: object = None,
     exact: bool = False,
 ) -> QuotaUsage | None:
-    """Add to the policy's longest quota, and give its row. None for a repeated reference.
+    """Add to the policy's longest quota, and give its row as it will be. None for a repeated reference.
 
     `value` is the key's value, for a `plan` to be asked about a subject that is a digest. A user
     stands for whatever the policy's key makes of them, unless the subject is `exact`.
     """
     runtime, quotas = ready_runtime(), []
     for found in _policies(runtime, policy):
-        who = Identity(subject, [] if value is None else [value])
-        if not exact and any(key.hook for key in found.keys):
-            who = _as_member(runtime, found, subject) or who
-        elif value is not None and len(found.keys) == 1:  # as this key spells the value
-            who = who._replace(
-                subject=found.keys[0].subject_of(value, runtime.addressing) or subject
-            )
+        who = _whom(runtime, found, subject, value, exact)
         _check_is_counted(found, who.subject, value)
         quotas += _quotas(runtime, found, who.subject, who.values)
-    if not quotas:
+    if not (longest := _longest(quotas)):
         reason = _("The policy %(policy)r has no quota that is known to apply to %(subject)s.")
         raise ValueError(reason % {"policy": policy, "subject": subject})
-    longest = max(quotas, key=lambda quota: quota.ends.end - quota.ends.start)
-    return counters.add_to(runtime, longest, amount, reference)
+    return counters.add_to(runtime, longest, amount, reference, lasting)
+
+
+def grants(subject: str | Iterable[str], policy: str = "") -> list[GrantStatus]:
+    """The grants of a subject or of several, each with what is left of it, the newest first."""
+    runtime, left = ready_runtime(), {}
+    found = QuotaGrant.objects.filter(
+        subject__in=[subject] if isinstance(subject, str) else subject
+    )
+    made = list((found.filter(policy=policy) if policy else found).order_by("-pk"))
+    for name, whose in {(each.policy, each.subject) for each in made}:
+        left.update(runtime.ledger.unspent(name, whose, _drawing_on(runtime, name, whose)))
+    return [GrantStatus(each, left.get(each.pk, 0)) for each in made]
+
+
+def unspent(subject: str | Iterable[str], policy: str = "") -> int:
+    """The credit that a subject or several have left, under one policy or all."""
+    return sum(status.left for status in grants(subject, policy))
+
+
+def find_grant(
+    subject: str, policy: str, reference: str, *, value: object = None, exact: bool = False
+) -> QuotaGrant:
+    """The grant that `grant` made with these arguments."""
+    runtime = ready_runtime()
+    who = _whom(runtime, _policies(runtime, policy)[0], subject, value, exact)
+    return counters.find_grant(policy, who.subject, reference)
+
+
+def revoke(made: QuotaGrant) -> int:
+    """Take back what is unspent of a grant, and give that number."""
+    runtime = ready_runtime()
+    return runtime.ledger.revoke(made, _drawing_on(runtime, made.policy, made.subject))
 
 
 def reset(subject: str, policy: str = "") -> bool | None:
@@ -185,6 +217,28 @@ def _policies(runtime: Runtime, name: str) -> list[Policy]:
     if not (found := [policy for policy in in_force if policy.name == name]):
         raise ValueError(unknown(name, [policy.name for policy in in_force]))
     return found
+
+
+def _whom(runtime: Runtime, policy: Policy, subject: str, value: object, exact: bool) -> Identity:
+    """Whom the policy counts for a subject that an operator has named."""
+    who = Identity(subject, [] if value is None else [value])
+    if not exact and any(key.hook for key in policy.keys):
+        return _as_member(runtime, policy, subject) or who
+    if value is not None and len(policy.keys) == 1:  # as this key spells the value
+        return who._replace(subject=policy.keys[0].subject_of(value, runtime.addressing) or subject)
+    return who
+
+
+def _longest(quotas: Iterable[Charge]) -> Charge | None:
+    return max(quotas, key=lambda quota: quota.ends.end - quota.ends.start, default=None)
+
+
+def _drawing_on(runtime: Runtime, policy: str, subject: str) -> Charge | None:
+    """The quota that spends a subject's credit now. Credit outlives its policy and its plan."""
+    with suppress(ValueError):
+        named = _policies(runtime, policy)
+        return _longest(quota for found in named for quota in _quotas(runtime, found, subject))
+    return _longest(map(_charge_of, present(subject, policy).order_by("-pk")))
 
 
 def _check_is_counted(policy: Policy, subject: str, value: object) -> None:

@@ -10,8 +10,10 @@ from django_throttlekit.core.background import Pool
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.quotas.entries import RowKey
 from django_throttlekit.quotas.rows import Found
+from django_throttlekit.runtime.database import using_host_lock
 
 DEADLINE = 2.0  # seconds
+LOCK_WAIT = 1.0  # the longest that a read waits for one other worker's connection to close
 MIN_PAUSE, MAX_PAUSE = 0.5, 30.0  # after a failure, for ten times as long as that took
 
 
@@ -63,7 +65,8 @@ class Reader:
         if started < self._paused_until:
             return None
         try:
-            return self._query(row_keys)
+            with using_host_lock(lambda: LOCK_WAIT):
+                return self._query(row_keys)
         except Exception as error:  # nobody is above this thread, and requests are waiting
             now = time.monotonic()
             self._paused_until = now + min(max(10 * (now - started), MIN_PAUSE), MAX_PAUSE)

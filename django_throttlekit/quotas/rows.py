@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from copy import copy
-from typing import TYPE_CHECKING, Any
-from uuid import UUID
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+from uuid import UUID, uuid5
 
-from django.db import OperationalError, connections
+from django.db import connections
 from django.db.models import Subquery
 
 from django_throttlekit.core import clock
@@ -15,23 +16,34 @@ from django_throttlekit.core.calendar import Ends
 from django_throttlekit.core.clock import moment, ms_of
 from django_throttlekit.core.rates import DAY, Rate
 from django_throttlekit.core.types import CEILING, Algorithm, Balance, Charge, Limit
-from django_throttlekit.quotas.entries import BATCH, Entry, RowKey, is_account
+from django_throttlekit.quotas import credit
+from django_throttlekit.quotas.entries import BATCH, Batch, Entry, RowKey, is_account, is_address
 from django_throttlekit.runtime.database import model, session, writing
 
 if TYPE_CHECKING:
     from django_throttlekit.models import QuotaUsage
 
-KEEP = 400 * DAY  # an account's past periods, and the references of grants
+KEEP_ACCOUNT, KEEP_KEY = 400 * DAY, 90 * DAY  # how long past periods stay; an address's do not
+KEEP_MARK = 30 * DAY
+_LONGEST_PERIOD = 367 * DAY
 PRUNE_BATCH = 900  # SQLite may take no more than 999 parameters
-_KEEP_MARK = 30 * DAY
 _CHANGING = (
     *("ends_at", "used", "granted", "rate", "limit", "used_since_reset", "share", "reset_at"),
     *("generation", "adjusted_at", "adopted", "announced", "keep_until"),
-    *("returned", "written_at", "written_by"),
+    *("returned", "written_at", "written_by", "rated_at", "covered", "overage", "overage_limit"),
+    *("takes_credit", "withdrawn", "lasting_spent", "lasting_before_reset", "lapsing_spent"),
+    "credit_returned",
 )
 
-# A row, and the last batch of this worker's that it includes.
-Found = dict[RowKey, tuple["QuotaUsage", int]]
+
+class Found(NamedTuple):
+    rows: dict[RowKey, tuple[QuotaUsage, int]]  # each with the worker's last batch that it includes
+    accounts: credit.Accounts
+
+
+class Locked(NamedTuple):
+    rows: list[QuotaUsage]  # the earliest period first, since that has first call on credit
+    missed: set[RowKey]  # rows that another transaction holds, or hides from this one
 
 
 def row_key_of(row: QuotaUsage) -> RowKey:
@@ -39,13 +51,23 @@ def row_key_of(row: QuotaUsage) -> RowKey:
 
 
 def balance_of(row: QuotaUsage) -> Balance:
-    return Balance(max(row.used_since_reset, 0), row.granted, row.generation, row.returned)
+    used = max(row.used_since_reset, 0)
+    return Balance(used, row.granted, row.generation, row.returned, row.withdrawn, row.past_plan)
 
 
 def charge_of(row: QuotaUsage) -> Charge:
     """What raises a store to the row. A store reads no window from a quota's limit."""
     counter = row.counter.partition("@")[0]  # a store adds its namespace by itself
-    limit = Limit(Algorithm.CALENDAR, row.limit, DAY, row.limit, counter=counter, policy=row.policy)
+    limit = Limit(
+        Algorithm.CALENDAR,
+        row.limit,
+        DAY,
+        row.limit,
+        counter=counter,
+        policy=row.policy,
+        takes_credit=row.takes_credit,
+        overage=row.overage_limit,
+    )
     ends = Ends(ms_of(row.starts_at), ms_of(row.ends_at))
     return Charge(row.subject, limit, 0, ends=ends, balance=balance_of(row))
 
@@ -58,24 +80,55 @@ def new_row(row_key: RowKey, entry: Entry) -> QuotaUsage:
         starts_at=moment(row_key.start),
     )
     _describe(row, entry)
+    row.keep_until = _keep_until(row)
     return row
 
 
 def _describe(row: QuotaUsage, entry: Entry) -> None:
     row.rate, row.limit = str(Rate(entry.limit.quota, entry.limit.window)), entry.limit.capacity
+    row.takes_credit, row.overage_limit = entry.limit.takes_credit, entry.limit.overage
     row.ends_at = moment(entry.end)
-    row.keep_until = moment(entry.end + (KEEP if is_account(row.subject) else 0))
+
+
+def _keep_until(row: QuotaUsage) -> datetime:
+    if row.lasting_spent or row.credit_returned:  # every later period's credit depends on it
+        return moment(credit.FOREVER)
+    if row.lapsing_spent or is_account(row.subject):
+        return moment(ms_of(row.ends_at) + KEEP_ACCOUNT)
+    return moment(ms_of(row.ends_at) + (0 if is_address(row.subject) else KEEP_KEY))
 
 
 def start_generation(row: QuotaUsage, generation: int) -> None:
-    row.generation, row.used_since_reset, row.returned = generation, 0, 0
+    """Reset a row. Its period gets the plan and lapsing credit back, but no lasting credit."""
+    row.generation, row.used_since_reset, row.returned, row.covered = generation, 0, 0, 0
+    row.lasting_before_reset = row.lasting_spent
     row.reset_at = row.adjusted_at = moment(clock.now())
 
 
-def apply(row: QuotaUsage, entry: Entry) -> None:
-    """All use goes on the bill. Only that since the last reset counts against the quota."""
-    if entry.is_charged:
+def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None:
+    """Tell a row of an entry. Use takes the plan, then credit, then overage."""
+    row.covered = max(row.covered, min(row.used_since_reset, row.limit))
+    # Workers write in any order, so the time tells which of them has seen the latest plan.
+    if entry.rated_at and entry.rated_at >= (ms_of(row.rated_at) if row.rated_at else 0):
         _describe(row, entry)
+        row.rated_at = moment(entry.rated_at)
+    elif entry.adjusted and entry.limit.takes_credit:
+        row.takes_credit = True
+    _add_use(row, entry)
+    is_current = entry.generation == row.generation
+    row.covered = max(row.covered, entry.covered if is_current else 0)
+    row.covered = max(min(row.covered, row.used_since_reset), 0)
+    if account and row.takes_credit and (entry.rated_at or entry.deserves_row):
+        account.spend(row, entry.credit_offered, entry.credit_spent if is_current else 0)
+    elif account and entry.limit.takes_credit and ms_of(row.ends_at) > clock.now():
+        account.offer(row)
+    ceiling = max(row.overage, row.overage_limit, entry.overage_limit)
+    row.overage = min(max(row.past_plan - row.granted, 0), ceiling)
+    row.keep_until = _keep_until(row)
+
+
+def _add_use(row: QuotaUsage, entry: Entry) -> None:
+    """All use goes on the bill. Only that since the last reset counts against the quota."""
     costs = dict(entry.costs)
     if (newest := max(costs, default=0)) > row.generation:  # reset while the database was down
         start_generation(row, newest)
@@ -95,13 +148,36 @@ def apply(row: QuotaUsage, entry: Entry) -> None:
     row.used_since_reset = min(row.used_since_reset + counted, CEILING)
 
 
-def including(row: QuotaUsage, entries: Iterable[Entry], written: int) -> QuotaUsage:
-    """The row as it will be with these entries, but for those of batches up to `written`."""
-    row = copy(row)
-    for entry in entries:
-        if entry.batch is None or entry.batch > written:
-            apply(row, entry)
+def including(
+    found: Found, row_key: RowKey, charge: Charge, own: Iterable[tuple[int, Entry]]
+) -> QuotaUsage:
+    """A quota's row as it will be with this worker's entries, and with its credit as of now."""
+    look = Entry(charge.limit, charge.ends.end)
+    stored, written = found.rows.get(row_key) or (new_row(row_key, look), 0)
+    row = copy(stored)
+    for entry in *(entry for number, entry in own if number > written), look:
+        apply(row, entry, found.accounts.get((row.policy, row.subject)))
     return row
+
+
+def accounts_at(usages: Any, row_keys: Collection[RowKey]) -> credit.Accounts:
+    """The credit of these rows' subjects, in any of their present periods or in these."""
+    since = min(clock.now() - _LONGEST_PERIOD, *(row_key.start for row_key in row_keys))
+    return credit.load(usages.db, {row_key.subject for row_key in row_keys}, since)
+
+
+def sharing_credit(
+    usages: Any, accounts: credit.Accounts, but: Collection[int]
+) -> list[QuotaUsage]:
+    """The other periods that draw on these accounts now, after a change of plan or billing date."""
+    if not accounts:
+        return []
+    found = usages.filter(
+        subject__in={subject for _, subject in accounts},
+        takes_credit=True,
+        ends_at__gt=moment(clock.now()),
+    )
+    return [row for row in found.exclude(pk__in=but) if (row.policy, row.subject) in accounts]
 
 
 def _near(usages: Any, row_keys: Collection[RowKey]) -> Any:
@@ -114,18 +190,20 @@ def _near(usages: Any, row_keys: Collection[RowKey]) -> Any:
 
 def read(row_keys: Collection[RowKey], worker: UUID) -> Found:
     """The worker's mark comes in the same statement, so no batch can commit between the two."""
-    found, ordered = {}, list(row_keys)
+    found, ordered = Found({}, {}), list(row_keys)
     with session("QuotaUsage") as usages:
         mark = Subquery(model("LedgerMark").objects.filter(worker=worker).values("batch"))
         for first in range(0, len(ordered), BATCH):
-            for row in _near(usages, ordered[first : first + BATCH]).annotate(written=mark):
-                found[row_key_of(row)] = row, row.written or 0
+            some = ordered[first : first + BATCH]
+            for row in _near(usages, some).annotate(written=mark):
+                found.rows[row_key_of(row)] = row, row.written or 0
+            found.accounts.update(accounts_at(usages, some))
     return found
 
 
 def lock(
-    usages: Any, row_keys: Collection[RowKey], new: Mapping[RowKey, Entry]
-) -> list[QuotaUsage]:
+    usages: Any, row_keys: Collection[RowKey], new: Mapping[RowKey, Entry], *, wait: bool
+) -> Locked:
     """Lock the rows at these keys, after making those of `new` that are missing.
 
     Workers make rows in one order and then lock them in one order, so that none deadlock.
@@ -143,12 +221,17 @@ def lock(
             [new_row(row_key, new[row_key]) for row_key in missing], ignore_conflicts=True
         )
         known = ids()
-    found = list(usages.filter(pk__in=known.values()).order_by("pk").select_for_update())
-    if new.keys() - map(
-        row_key_of, found
-    ):  # as under REPEATABLE READ, if another has just made one
-        raise OperationalError("A row of the ledger is hidden from this transaction. Try again.")
-    return found
+    skip = not wait and connections[usages.db].features.has_select_for_update_skip_locked
+    wanted = usages.filter(pk__in=known.values()).order_by("pk")
+    found = sorted(wanted.select_for_update(skip_locked=skip), key=lambda row: row.starts_at)
+    # Under REPEATABLE READ, a row that another worker has just made is hidden.
+    return Locked(found, {*known, *new} - {*map(row_key_of, found)})
+
+
+def share_of(row: QuotaUsage) -> float:
+    """How much of the limit and the credit is gone. Past 1, it shows by how much."""
+    size = row.limit + row.granted
+    return (size - row.remaining if row.remaining else row.used_since_reset) / max(size, 1)
 
 
 def save(usages: Any, rows: Iterable[QuotaUsage]) -> None:
@@ -157,7 +240,7 @@ def save(usages: Any, rows: Iterable[QuotaUsage]) -> None:
     quote, fields = connection.ops.quote_name, [meta.get_field(name) for name in _CHANGING]
     values = []
     for row in rows:
-        row.share = row.used_since_reset / max(row.limit + row.granted, 1)
+        row.share = share_of(row)
         values.append(
             [*(f.get_db_prep_save(getattr(row, f.name), connection) for f in fields), row.pk]
         )
@@ -167,11 +250,29 @@ def save(usages: Any, rows: Iterable[QuotaUsage]) -> None:
             cursor.executemany(f"UPDATE {quote(meta.db_table)} SET {columns} WHERE id = %s", values)
 
 
-def mark(usages: Any, worker: UUID, batch: int) -> bool:
-    """Record a batch in its own transaction. False if an earlier try at it did commit."""
-    marks, until = model("LedgerMark").objects.using(usages.db), moment(clock.now() + _KEEP_MARK)
-    marks.bulk_create([marks.model(worker=worker, keep_until=until)], ignore_conflicts=True)
-    return bool(marks.filter(worker=worker, batch__lt=batch).update(batch=batch, keep_until=until))
+def claim(usages: Any, batch: Batch) -> set[RowKey]:
+    """Mark a batch as written, in its own transaction. Gives the rows that no earlier try wrote."""
+    marks, until = model("LedgerMark").objects.using(usages.db), moment(clock.now() + KEEP_MARK)
+    marks.bulk_create([marks.model(worker=batch.worker, keep_until=until)], ignore_conflicts=True)
+    earlier = marks.filter(worker=batch.worker, batch__lt=batch.number)
+    if earlier.update(batch=batch.number, keep_until=until):
+        return set(batch.entries)
+    if not (own := marks.select_for_update().filter(worker=_own_mark(batch)).first()):
+        return set()
+    waiting = {RowKey(*row_key) for row_key in own.waiting}
+    marks.filter(pk=own.pk).update(waiting=[])
+    return waiting
+
+
+def postpone(usages: Any, batch: Batch, row_keys: Collection[RowKey]) -> None:
+    """Record that these rows of a claimed batch are left for a later try."""
+    marks, until = model("LedgerMark").objects.using(usages.db), moment(clock.now() + KEEP_MARK)
+    fields = {"waiting": sorted(row_keys), "keep_until": until}
+    marks.update_or_create(worker=_own_mark(batch), defaults=fields)
+
+
+def _own_mark(batch: Batch) -> UUID:
+    return uuid5(batch.worker, str(batch.number))
 
 
 def prune() -> int:

@@ -27,21 +27,29 @@ if TYPE_CHECKING:
 _MAX_CLAIMS = 1000  # of one row; each grant or change of plan makes another limit
 
 
-def claim(row: QuotaUsage, thresholds: Iterable[float]) -> list[QuotaNotice]:
-    """Note on the row the thresholds that it has newly reached. Gives unsaved rows for them."""
+def claim(row: QuotaUsage, thresholds: Iterable[float], refused: bool) -> list[QuotaNotice]:
+    """Note on the row the thresholds that it has newly reached. Gives unsaved rows for them.
+
+    A subject who was `refused` has reached 1, although what is left may never be spent.
+    """
     limit, used = row.limit + row.granted, row.used_since_reset
+    gone = limit - row.remaining if row.remaining else used
     claims, notices = row.announced.split(), []
     for threshold in sorted(thresholds):
         share = str(float(threshold))  # as written: in floats, 7 is less than 0.07 of 100
-        if used > 0 and used >= Fraction(share) * limit and f"{share}@{limit}" not in claims:
+        reached = gone >= Fraction(share) * limit or (refused and threshold == 1)
+        if used > 0 and reached and f"{share}@{limit}" not in claims:
             claims.append(f"{share}@{limit}")
-            usage = Usage(row.rate, limit, used, row.remaining, row.ends_at.timestamp())
+            usage = asdict(Usage(row.rate, limit, used, row.remaining, row.ends_at.timestamp()))
+            del usage["credit"], usage["overage"]
             notices.append(
                 model("QuotaNotice")(
                     policy=row.policy,
                     subject=row.subject,
                     threshold=threshold,
-                    usage=json.dumps(asdict(usage)),
+                    usage=json.dumps(usage),
+                    credit=row.credit,
+                    overage=row.overage,
                 )
             )
     row.announced = " ".join(claims[-_MAX_CLAIMS:])
@@ -63,7 +71,7 @@ def send_next() -> bool:
             policy=notice.policy,
             subject=notice.subject,
             threshold=notice.threshold,
-            usage=Usage(**json.loads(notice.usage)),
+            usage=Usage(**json.loads(notice.usage), credit=notice.credit, overage=notice.overage),
         )
     return True
 

@@ -112,7 +112,7 @@ def in_production(config: Config) -> Runtime:
     def load_ledger() -> "Ledger":
         from django_throttlekit.quotas.ledger import Ledger
 
-        ledger = Ledger(stores)
+        ledger = Ledger(stores, write_now=lambda: writer.write_now(in_request=False))
         writer.add(ledger, ledger.poll)
         return ledger
 

@@ -36,7 +36,16 @@ from tests.support.servers import wait_for
 from tests.support.site import Site
 
 ALIAS = "ledger"
-QUOTA = Limit(Algorithm.CALENDAR, 10, MONTH, 10, counter="c", policy="api", thresholds=(0.7, 1))
+QUOTA = Limit(
+    Algorithm.CALENDAR,
+    10,
+    MONTH,
+    10,
+    counter="c",
+    policy="api",
+    takes_credit=True,
+    thresholds=(0.7, 1),
+)
 
 
 def charge(subject="user:1", cost=1, limit=QUOTA, renews=None):
@@ -367,8 +376,6 @@ def test_a_grant_counts_once_outlives_a_change_of_plan_and_lapses(one, memory, c
     clock.advance(31 * 86400)
     assert not one.ledger.grant(charge(), 5, "a")
     assert one.balance() == Balance()
-    with pytest.raises(ValueError, match="up to 200"):
-        one.ledger.grant(charge(), 5, "x" * 201)
 
 
 def test_a_grant_follows_its_transaction(one):
@@ -395,6 +402,7 @@ def test_a_grant_or_reset_that_missed_a_store_reaches_it_through_a_worker(one):
     one.spend(10)
     command = Worker(MemoryStore())
     command.ledger.grant(charge(), 5, None)
+    command.write()
     command.ledger.reset([charge()])
     one.ledger.poll()
     assert one.balance() == Balance(0, 5, 1)
@@ -441,15 +449,18 @@ def test_writes_grow_with_subjects_and_an_idle_ledger_makes_none(one, monkeypatc
     one.ledger.flush()
 
 
-def test_only_accounts_keep_their_past_periods(one, clock):
+def test_past_periods_stay_longest_for_accounts_and_not_at_all_for_addresses(one, clock):
     for subject in "user:1", "shop.org:2+tenant:a", "ip:192.0.2.1", "key:ab", "user:1+ip:192.0.2.1":
         one.spend(subject=subject)
     one.write()
     assert not rows.prune()
     clock.ms = charge().ends.end
     rows.prune()
+    assert sorted(bill("subject")) == [("key:ab",), ("shop.org:2+tenant:a",), ("user:1",)]
+    clock.ms += 90 * DAY
+    rows.prune()
     assert sorted(bill("subject")) == [("shop.org:2+tenant:a",), ("user:1",)]
-    clock.ms += 400 * DAY
+    clock.ms += 310 * DAY
     rows.prune()
     assert not bill()
 
@@ -464,8 +475,8 @@ def test_waiting_figures_are_bounded_with_room_kept_for_accounts(monkeypatch, ca
     for kind in "ip", "user":
         for number in range(2000):
             unwritten.add(ChargeRecord(charge(f"{kind}:{number}"), balance=Balance()), 1)
-    assert unwritten.batches() == 1
-    assert [row_key.subject[:2] for row_key in unwritten.next_batch()] == ["ip"] * 5 + ["us"] * 5
+    [batch] = unwritten.cut()
+    assert [row_key.subject[:2] for row_key in batch.entries] == ["ip"] * 5 + ["us"] * 5
     assert "some is lost" in caplog.text
 
 
@@ -474,7 +485,7 @@ def test_a_finalizer_can_add_while_its_thread_holds_the_lock():
     with unwritten._lock:
         unwritten.add(ChargeRecord(charge()), 3)
     row_key = row_key_of(charge(), charge().ends.start)
-    assert unwritten.at([row_key])[row_key][0].uncounted == 3
+    assert unwritten.at([row_key])[row_key][0][1].uncounted == 3
 
 
 def test_requests_that_wait_share_one_query():

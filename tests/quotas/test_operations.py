@@ -153,7 +153,7 @@ def test_only_subjects_that_name_a_row_have_an_instance(admin_user, org):
 def test_prune_deletes_the_periods_whose_time_is_up(plans, org, clock):
     for subject in org, "s3cret":
         limiter.hit("api", subject)
-    clock.advance(30 * DAY)
+    clock.advance(120 * DAY)
     assert "Rows of the ledger deleted" in run("prune")
     assert [row.subject for row in quotas.periods()] == [f"auth.group:{org.pk}"]
 

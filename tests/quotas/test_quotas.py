@@ -51,7 +51,9 @@ def test_a_top_up_outlives_an_upgrade_and_lapses_with_the_period(plans, clock, o
     assert async_to_sync(limiter.agrant)("api", org, 1000, reference="inv-7")
     assert not limiter.grant("api", org, 1000, reference=" inv-7\n")
     plans["now"] = "5000/month"
-    assert limiter.usage("api", org) == [Usage("5000/month", 6000, 1000, 5000, at(2027, 2, 1))]
+    assert limiter.usage("api", org) == [
+        Usage("5000/month", 6000, 1000, 5000, at(2027, 2, 1), credit=1000)
+    ]
     assert (limiter.hit("api", org, 5000).limit, limiter.hit("api", org).allowed) == (6000, False)
     clock.set(at(2027, 2, 1))
     assert limiter.usage("api", org)[0].limit == 5000
@@ -188,7 +190,9 @@ def test_an_override_keeps_the_count_the_grants_and_the_billing_date(plans, admi
     limiter.hit("api", admin_user, 4)
     limiter.grant("api", admin_user, 1)
     call_command("throttlekit", "allow", "--user=admin", "--policy=api", "--rate=3/s, 99/month")
-    assert limiter.usage("api", admin_user)[1] == Usage("99/month", 100, 4, 96, at(2027, 2, 7))
+    assert limiter.usage("api", admin_user)[1] == Usage(
+        "99/month", 100, 4, 96, at(2027, 2, 7), credit=1
+    )
 
 
 def test_a_reset_frees_the_subject_and_keeps_its_bill_and_grants(plans, org, admin_user):

@@ -2,6 +2,7 @@
 
 import random
 import struct
+from dataclasses import replace
 from datetime import datetime
 
 import fakeredis
@@ -238,9 +239,11 @@ def test_the_twins_agree_on_anything(twins, clock, server, seed):
     for _ in range(500 if server == "redis" else 100):
         clock.ms += dice.choice([0, 0, 1, MINUTE, 3 * HOUR, -MINUTE if seed else 9 * HOUR])
         cost, charges = dice.choice([0, 1, 1, 2, 12]), []
-        balance = dice.choice([None, Balance(), Balance(*dice.choices(range(4), k=4))])
+        some = Balance(*dice.choices(range(4), k=5))
+        balance = dice.choice([None, Balance(), some._replace(past_plan=dice.randint(0, some.used))])
         for algorithm in dice.sample(RATES, 2):
             limit = rate(algorithm, dice.choice([0, 5, 9, 9, 9]))
+            limit = replace(limit, overage=dice.choice([0, 0, 4])) if limit.is_quota else limit
             charges.append(twins.charge(limit, cost, balance=balance))
         charges = [twins.charge(PENDING, cost), *charges, twins.charge(penalty(1, MINUTE))]
         op = dice.choice([*[Op.HIT] * 9, Op.PEEK, Op.LOOK, Op.REFUSE, Op.RESTORE, *[Op.FORCE] * 2])
@@ -275,7 +278,7 @@ def test_every_store_follows_grants_resets_and_anniversaries(store, clock, unit,
         charge = Charge("a", limit, cost, ends=ends, balance=None)
         if start not in books:
             assert store.run(Op.HIT, [charge])[1][0].unknown
-        used, granted, generation, _ = books.get(start, Balance())
+        used, granted, generation, *_ = books.get(start, Balance())
         event = dice.choice(["grant", "reset", "settle", "settle", "", "", ""])
         if event == "grant":
             granted += 3
@@ -292,6 +295,7 @@ def test_every_store_follows_grants_resets_and_anniversaries(store, clock, unit,
             used += cost
             made.append((charge._replace(receipt=reading.receipt), (start, generation)))
         books[start] = Balance(used, granted, generation)
+        books[start] = books[start]._replace(past_plan=max(used - 5, 0))
         assert (reading.balance, reading.reset) == (books[start], end)
 
 

@@ -138,3 +138,90 @@ def period(unit, zone, now, renews):
         int(datetime.combine(d, renews.time(), ZoneInfo(zone)).timestamp()) * 1000 for d in days
     ]
     return max(s for s in starts if s <= now), min(s for s in starts if s > now)
+
+
+@dataclass(eq=False)
+class Unit:
+    """One unit of credit."""
+
+    reference: str
+    ends: int | None  # None if it is lasting
+    spent_in: "Period | None" = None
+    is_gone: bool = False  # it is revoked, or was lasting and spent before a reset
+
+
+@dataclass(eq=False)
+class Period:
+    start: int
+    billed: int = 0
+    used: int = 0
+    covered: int = 0
+    overage: int = 0
+
+
+class Customer:
+    """A naive account. It keeps each unit of credit apart, and marks who has spent it."""
+
+    def __init__(self):
+        self.units, self.periods = [], {}
+
+    def enter(self, key, size, ceiling):
+        """Go by a plan from now on. `key` is its present period's length and start."""
+        self.period = self.periods.setdefault(key, Period(key[1]))
+        self.size, self.ceiling = size, ceiling
+
+    def free(self):
+        """The credit that the present period may spend, in the order that it does."""
+        live = [
+            unit
+            for unit in self.units
+            if not (unit.spent_in or unit.is_gone)
+            and (unit.ends is None or unit.ends > self.period.start)
+        ]
+        return sorted(live, key=lambda unit: unit.ends or float("inf"))
+
+    def held(self):
+        return [unit for unit in self.units if unit.spent_in is self.period and not unit.is_gone]
+
+    def pay(self):
+        """Pay for the present period's use anew: by the plan, then by credit, then as overage."""
+        period = self.period
+        period.covered = max(period.covered, min(period.used, self.size))
+        for unit in self.held():
+            unit.spent_in = None
+        for unit in self.free()[: period.used - period.covered]:
+            unit.spent_in = period
+        period.overage = period.used - period.covered - len(self.held())
+
+    def remaining(self):
+        return max(self.size - self.period.used, 0) + len(self.free())
+
+    def hit(self, cost):
+        if cost > self.remaining() + self.ceiling - self.period.overage:
+            return False
+        self.period.used += cost
+        self.period.billed += cost
+        self.pay()
+        return True
+
+    def grant(self, reference, amount, ends):
+        self.units += [Unit(reference, ends) for _ in range(amount)]
+        self.pay()
+
+    def revoke(self, reference):
+        """Of grants that lapse together, the oldest counts as spent first."""
+        ends = next(unit.ends for unit in self.units if unit.reference == reference)
+        alike = [unit for unit in self.units if unit.ends == ends and (unit.spent_in or not unit.is_gone)]
+        marks = [(unit.spent_in, unit.is_gone) for unit in alike if unit.spent_in]
+        for unit, mark in zip(alike, marks + [(None, False)] * len(alike), strict=False):
+            unit.spent_in, unit.is_gone = mark
+        taken = [unit for unit in self.free() if unit.reference == reference]
+        for unit in taken:
+            unit.is_gone = True
+        return len(taken)
+
+    def reset(self):
+        for unit in self.held():
+            unit.is_gone = unit.ends is None
+        self.period.used = self.period.covered = 0
+        self.pay()

@@ -28,6 +28,7 @@ class Command(Subcommand):
             "--period",
             help=_("the periods that start in a year, month or day, such as 2027-01"),
         )
+        parser.add_argument("--grants", action="store_true", help=_("list the client's grants"))
         parser.add_argument("--csv", action="store_true", help=_("print CSV"))
 
     def handle(self, options: Options) -> None:
@@ -39,6 +40,12 @@ class Command(Subcommand):
             policy = editing.policy_name(policy)
         if options["user"] is not None:
             names += quotas.subjects_of(targets.one_user(options["user"]), policy)
+        if options["grants"]:
+            if not names or options["period"] is not None or options["csv"]:
+                raise ValueError(_("--grants needs a client, and takes no --period or --csv."))
+            made = [_grant_record(status) for status in quotas.grants(names, policy)]
+            self.show(made, map(_grant_line, made) if made else [_("No grant is recorded.")])
+            return
         found = quotas.periods(names or None, policy)
         if options["period"] is not None:
             start, end = _span(options["period"])
@@ -58,8 +65,22 @@ class Command(Subcommand):
 def _line(record: dict[str, Any]) -> str:
     start, end = export.local(record["starts_at"]), export.local(record["ends_at"])
     figures = _("%(used)d used, %(granted)d granted, %(remaining)d left") % record
+    if record["overage"]:
+        figures += _(", %(overage)d in overage") % record
     words = record["policy"], record["rate"], figures, record["subject"], record["name"]
     return "  ".join([f"{start:%Y-%m-%d %H:%M} - {end:%Y-%m-%d %H:%M}", *words])
+
+
+def _grant_record(status: quotas.GrantStatus) -> dict[str, Any]:
+    names = "created_at", "ends_at", "policy", "subject", "reference", "amount", "revoked"
+    return {**{name: getattr(status.grant, name) for name in names}, "left": status.left}
+
+
+def _grant_line(record: dict[str, Any]) -> str:
+    end = f"{export.local(record['ends_at']):%Y-%m-%d %H:%M}" if record["ends_at"] else _("lasting")
+    figures = _("%(amount)d granted, %(revoked)d revoked, %(left)d left") % record
+    words = record["policy"], figures, record["subject"], record["reference"] or ""
+    return "  ".join([f"{export.local(record['created_at']):%Y-%m-%d %H:%M} - {end}", *words])
 
 
 def _span(text: str) -> tuple[datetime, datetime]:

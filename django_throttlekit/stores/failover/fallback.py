@@ -198,8 +198,9 @@ def _offences(
     for i, (charge, reading, last) in enumerate(zip(charges, readings, last_readings, strict=True)):
         if not reading.over or not charge.limit.is_rate:
             continue
-        granted = reading.balance.granted if reading.balance else 0
-        excess = reading.used + charge.cost - charge.limit.capacity - granted
+        limit, balance = charge.limit, reading.balance
+        left = balance.left(limit.capacity) if balance else limit.capacity - reading.used
+        excess = charge.cost - left - limit.overage
         excess -= pending.get(charge.group, 0)
         if excess <= 0 and reading.retry_at < NEVER:
             retry_at = min(reading.retry_at, now + PENDING_WAIT)

@@ -32,6 +32,7 @@ class Source:
     """Where one call's charges were made. It is empty if the store made them all."""
 
     degraded = False  # the store did not judge them all
+    contended = False  # it was healthy, but too busy to answer, so the readings only refuse
     counted: tuple[Counted, ...] = ()
     uncounted: tuple[Charge, ...] = ()  # let through, with no reading
     unavailable: Charge | None = None  # one that fails closed
@@ -68,7 +69,7 @@ class Outage:
     def contended(self, charges: Sequence[Charge], source: Source) -> Answer:
         """Refuse a call that waited too long, or a client could flood its way past a limit."""
         log_seldom("busy", "The store is too contended to count some requests, so they are denied.")
-        source.degraded = True
+        source.degraded = source.contended = True
         source.uncounted += tuple(charge for charge in charges if charge.soft)
         return _refusal(charges)
 

@@ -104,74 +104,99 @@ local function build()
   end
 
   if algorithm == CALENDAR then
-    local BODY, SIZE = '<I8I8I8I8I8', 49
+    local PLAIN, FULL = 49, 65  -- the lengths of a whole value
+    -- The balance in hand, and the start of its period.
+    local used, granted, generation, returned, withdrawn, past_plan, start
 
-    local function receipt_of(generation, start) return start + 1 + generation % 999 end
+    local function receipt_of() return start + 1 + generation % 999 end
+
+    local function pack_body()
+      local body = pack('<I8I8I8I8I8', used, granted, generation, returned, start)
+      if granted + withdrawn + past_plan == 0 then return body end
+      return body .. pack('<I8I8', withdrawn, past_plan)
+    end
+
+    local function unpack_body()
+      if not data or (#data ~= PLAIN and #data ~= FULL) then return false end
+      used, granted, generation, returned, start = unpack('<I8I8I8I8I8', data, 10)
+      withdrawn, past_plan = 0, min(used, granted)
+      if #data == FULL then withdrawn, past_plan = unpack('<I8I8', data, PLAIN + 1) end
+      return true
+    end
+
+    local function charge(cost)
+      local covers = max(capacity, used - past_plan)
+      used = max(0, min(used + cost, CEILING))
+      past_plan = max(used - covers, 0)
+    end
+
+    local function merge(at)
+      local given_used, given_granted, given_generation, given_returned, given_withdrawn,
+        given_past_plan = unpack('<I8I8I8I8I8I8', args, at)
+      if given_generation > generation then
+        used, granted, generation = given_used, given_granted, given_generation
+        returned, withdrawn, past_plan = given_returned, given_withdrawn, given_past_plan
+      elseif given_generation == generation then
+        local covered = max(used - past_plan, given_used - given_past_plan, 0)
+        local spent = max(used + returned, given_used + given_returned)
+        local added = max(granted + withdrawn, given_granted + given_withdrawn)
+        returned, withdrawn = max(returned, given_returned), max(withdrawn, given_withdrawn)
+        used, granted = spent - returned, added - withdrawn
+        past_plan = max(used - covered, 0)
+      end
+    end
 
     -- The present period with the charge's balance merged in, which is stored whatever follows.
     local function open()
-      local own_start, own_end, previous_start, next_end, given, given_used, given_granted,
-        given_generation, given_returned = unpack('<I8I8I8I8BI8I8I8I8', args, details)
-      local start, finish, known = own_start, own_end, false
-      local used, granted, generation, returned = 0, 0, 0, 0
+      local own_start, own_end, previous_start, next_end, overage, given, balance_at =
+        unpack('<I8I8I8I8I8B', args, details)
+      local present, finish, known = own_start, own_end, false
       if now < own_start then
-        start, finish = previous_start, own_start
+        present, finish = previous_start, own_start
       elseif now >= own_end then
-        start, finish = own_end, now < next_end and next_end or now + DAY
+        present, finish = own_end, now < next_end and next_end or now + DAY
       end
-      if data and #data == 17 and expires == finish then
-        used = min(unpack('<I8', data, 10), CEILING)
-      elseif data and #data == SIZE then
-        local held_used, held_granted, held_generation, held_returned, held_start =
-          unpack(BODY, data, 10)
-        if max(held_used, held_granted, held_generation, held_returned, held_start) <= CEILING then
-          if held_start > now and held_start ~= start then start, finish = held_start, expires end
-          known = held_start == start
-          if known then
-            used, granted = held_used, held_granted
-            generation, returned = held_generation, held_returned
-          end
+      if unpack_body()
+        and max(used, granted, generation, returned, withdrawn, past_plan, start) <= CEILING then
+        if start > now and start ~= present then present, finish = start, expires end
+        known = start == present
+      end
+      if not known then
+        used, granted, generation, returned, withdrawn, past_plan = 0, 0, 0, 0, 0, 0
+        start = present
+        if data and #data == 17 and expires == finish then
+          used = min(unpack('<I8', data, 10), CEILING)
         end
       end
       if given == 1 and (known or not (op == RESTORE and data)) then
-        if start == own_start then
-          if given_generation > generation then
-            used, granted = given_used, given_granted
-            generation, returned = given_generation, given_returned
-          elseif given_generation == generation then
-            local spent = max(used + returned, given_used + given_returned)
-            granted, returned = max(granted, given_granted), max(returned, given_returned)
-            used = spent - returned
-          end
-        end
+        if start == own_start then merge(balance_at) end
         known = known or start == own_start or op ~= RESTORE
       end
       if known and (given == 1 or expires ~= finish) then
-        local body = pack(BODY, used, granted, generation, returned, start)
+        local body = pack_body()
         if data ~= pack('<BI8c0', 1, finish, body) then save(key, finish, body) end
       end
-      return used, granted, generation, returned, start, finish, known
+      return finish, known, overage
     end
 
     return function(cost, force, receipt, final)
       if receipt then
-        if not data or #data ~= SIZE then return end
-        local used, granted, generation, returned, start = unpack(BODY, data, 10)
-        if receipt_of(generation, start) ~= receipt then return end
-        used = max(0, min(used + final - cost, CEILING))
-        return expires, pack(BODY, used, granted, generation, returned, start)
+        if not unpack_body() or receipt_of() ~= receipt then return end
+        charge(final - cost)
+        return expires, pack_body()
       end
-      local used, granted, generation, returned, start, finish, known = open()
-      local left = capacity + granted - used
-      local fits = force or (cost <= left and capacity + granted > 0)
-      if fits then used = min(used + cost, CEILING) end
+      local finish, known, overage = open()
+      local most = capacity + overage
+      local left = max(capacity - used, -past_plan) + granted + overage
+      local fits = force or (cost <= left and most + granted > 0)
+      if fits and cost > 0 then charge(cost) end
       balances, unknown = balances or {}, unknown or not known
-      balances[index] =
-        pack('<HBI8I8I8I8', index - 1, known and 0 or 1, used, granted, generation, returned)
-      local hopeless = cost > capacity or capacity == 0
-      if not fits then return hopeless and NEVER or finish, left, finish end
-      local body = pack(BODY, used, granted, generation, returned, start)
-      return now, left - cost, finish, nil, finish, body, nil, nil, receipt_of(generation, start)
+      balances[index] = pack(
+        '<HBI8I8I8I8I8I8', index - 1, known and 0 or 1,
+        used, granted, generation, returned, withdrawn, past_plan
+      )
+      if not fits then return (cost > most or most == 0) and NEVER or finish, left, finish end
+      return now, left - cost, finish, nil, finish, pack_body(), nil, nil, receipt_of()
     end
   end
 

@@ -1,0 +1,261 @@
+"""Credit and overage, as a project uses them."""
+
+import random
+from datetime import UTC, date, datetime, time
+from zoneinfo import ZoneInfo
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.management import CommandError
+from django.db import transaction
+
+from django_throttlekit import Plan, Policy, RateLimited, limiter
+from django_throttlekit.core.rates import MONTH, YEAR
+from django_throttlekit.models import QuotaGrant, QuotaUsage
+from django_throttlekit.quotas import operations as quotas
+from django_throttlekit.runtime import testparts
+from tests.quotas.test_operations import run
+from tests.support import left
+from tests.support.model import Customer, period
+
+pytestmark = pytest.mark.django_db
+DAY = 86400
+
+
+def figures(subject):
+    usage = limiter.usage("api", subject)[-1]
+    return usage.remaining, usage.credit, usage.overage
+
+
+def test_a_prepaid_account_keeps_what_it_has_not_spent_for_good(plans, org, clock):
+    plans["now"] = "0/month"
+    limiter.grant("api", org, 100, reference="a", lasting=True)
+    assert limiter.hit("api", org, 30)
+    clock.advance(900 * DAY)
+    run("prune")
+    assert figures(org) == (70, 70, 0)
+    assert not limiter.grant("api", org, 100, reference="a", lasting=True)
+    assert (bool(limiter.hit("api", org, 71)), bool(limiter.hit("api", org, 70))) == (False, True)
+
+
+@pytest.mark.parametrize("rate", ["50/month", "50/year", "5/month, 50/year"])
+def test_what_is_left_of_a_top_up_follows_a_new_billing_date(plans, org, rate):
+    limiter.grant("api", org, 500, reference="a")
+    limiter.hit("api", org, 110)
+    plans["now"] = Plan(rate, renews=date(2027, 1, 15))
+    assert figures(org) == (450, 400, 0)
+
+
+def test_lapsing_credit_is_spent_before_lasting_credit(plans, org, clock):
+    limiter.grant("api", org, 20, lasting=True)
+    limiter.grant("api", org, 5)
+    limiter.hit("api", org, 17)
+    assert [status.left for status in quotas.grants(f"auth.group:{org.pk}")] == [0, 18]
+    clock.advance(31 * DAY)
+    assert figures(org) == (28, 18, 0)
+
+
+def test_a_downgrade_eats_no_credit_and_an_upgrade_frees_some(plans, org, notices):
+    plans["now"] = "1000/month"
+    limiter.grant("api", org, 500, lasting=True)
+    limiter.hit("api", org, 800)
+    plans["now"] = "100/month"
+    assert limiter.hit("api", org, 100).remaining == 400
+    assert (figures(org), notices) == ((400, 400, 0), [])
+    plans["now"] = "850/month"
+    assert figures(org) == (450, 450, 0)
+
+
+def test_overage_comes_after_credit_and_shows_in_headers_but_not_in_the_limit(
+    plans, client, admin_user, notices
+):
+    plans["now"] = Plan("10/month", overage=5)
+    limiter.grant("api", admin_user, 2)
+    client.force_login(admin_user)
+    response = client.get("/ok/")
+    assert (response["X-RateLimit-Limit"], left(response)) == ("17", 16)
+    assert limiter.hit("api", admin_user, 14).remaining == 2
+    [usage] = limiter.usage("api", admin_user)
+    assert (usage.limit, usage.used, usage.remaining, usage.overage) == (12, 15, 0, 3)
+    assert [(n[2], n[3].limit, n[3].overage) for n in notices] == [(0.8, 12, 3), (1, 12, 3)]
+    assert not limiter.hit("api", admin_user, 3)
+    assert [row["overage"] for row in run("usage --json")] == [3]
+    assert "3 in overage" in run("usage")
+
+
+def test_overage_belongs_to_the_longest_quota(plans, org):
+    plans["now"] = Plan("10/month, 15/year", overage=100)
+    assert [bool(limiter.hit("api", org, cost)) for cost in (11, 10)] == [False, True]
+
+
+def test_overage_that_was_served_stays_when_the_plan_drops_it_and_an_overdraft_is_none(plans, org):
+    plans["now"] = Plan("10/month", overage=5)
+    limiter.hit("api", org, 13)
+    plans["now"] = "10/month"
+    assert not limiter.hit("api", org)
+    assert figures(org)[2] == QuotaUsage.objects.get().overage == 3
+    with limiter.reserve("api", "other") as reservation:
+        reservation.settle(99)
+    assert figures("other") == (0, 0, 0)
+
+
+def test_revoking_takes_only_what_is_unspent_and_unreserved(plans, org):
+    limiter.grant("api", org, 100, reference="a", lasting=True)
+    limiter.grant("api", org, 50, reference="b", lasting=True)
+    limiter.hit("api", org, 30)
+    with limiter.reserve("api", org, 15):
+        assert async_to_sync(limiter.arevoke)("api", org, " a ") == 65
+    assert (limiter.revoke("api", org, "a"), figures(org)) == (0, (50, 50, 0))
+    assert not limiter.grant("api", org, 100, reference="a")
+    plans["now"] = None
+    assert limiter.revoke("api", org, "b") == 50
+
+
+def test_a_revocation_is_rolled_back_with_its_transaction(plans, org):
+    limiter.grant("api", org, 5, reference="a")
+    with pytest.raises(KeyError), transaction.atomic():
+        assert limiter.revoke("api", org, "a") == 5
+        raise KeyError
+    assert figures(org) == (15, 5, 0)
+
+
+def test_credit_that_is_spent_twice_around_a_periods_end_is_no_debt(plans, org, clock):
+    plans["now"] = "0/month"
+    limiter.grant("api", org, 100, lasting=True)
+    earlier = limiter.reserve("api", org, 100)
+    clock.advance(31 * DAY)
+    later = limiter.reserve("api", org, 100)
+    earlier.close()
+    later.close()
+    limiter.grant("api", org, 50, lasting=True)
+    assert figures(org) == (50, 50, 0)
+    assert [(row.used, row.overage) for row in quotas.periods()] == [(100, 0), (100, 0)]
+
+
+def test_a_late_refund_hands_credit_on_to_the_present_period(plans, org, clock):
+    plans["now"] = "0/month"
+    limiter.grant("api", org, 100, lasting=True)
+    with limiter.reserve("api", org, 60) as reservation:
+        pass
+    clock.advance(31 * DAY)
+    assert limiter.hit("api", org, 10).remaining == 30
+    reservation.settle(20)
+    assert figures(org) == (70, 70, 0)
+
+
+def test_a_grant_does_not_pay_for_a_period_that_has_ended(plans, org, clock):
+    plans["now"] = Plan("0/month", overage=50)
+    limiter.grant("api", org, 10, lasting=True)
+    with limiter.reserve("api", org, 30):
+        clock.advance(31 * DAY)
+        limiter.grant("api", org, 100, lasting=True)
+    assert [row.overage for row in quotas.periods()] == [0, 20]
+    assert figures(org) == (100, 100, 0)
+
+
+def test_a_reset_gives_back_the_plan_but_no_lasting_credit(plans, org):
+    limiter.grant("api", org, 100, lasting=True)
+    limiter.hit("api", org, 40)
+    limiter.reset("api", org)
+    assert figures(org) == (80, 70, 0)
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", " Asia/Tokyo ", ZoneInfo("Asia/Tokyo")])
+def test_a_plan_renews_in_its_own_zone(plans, org, zone):
+    tokyo = ZoneInfo("Asia/Tokyo")
+    plans["now"] = Plan("9/month", renews=datetime(2024, 3, 1, tzinfo=tokyo).astimezone(UTC), zone=zone)
+    assert limiter.usage("api", org)[0].reset_at == datetime(2027, 2, 1, tzinfo=tokyo).timestamp()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"zone": zone} for zone in ("Tokyo", "Asia", "", "../x", 9)),
+        *({"overage": overage} for overage in (-1, 1.5, True, "lots", None, 10**13)),
+        {"overage": 5, "rate": "9/min"},
+        {"overage": 5, "rate": None},
+    ],
+)
+def test_a_wrong_zone_or_overage_names_its_field(wrong):
+    with pytest.raises(ValueError, match=f"^{next(iter(wrong))} = "):
+        Plan(**{"rate": "1/month", **wrong})
+
+
+@pytest.mark.parametrize("reference", ["", "  ", "a\nb", "x" * 201])
+def test_a_wrong_reference_changes_nothing(org, reference):
+    with pytest.raises(ValueError, match="A reference is"):
+        limiter.grant(Policy("p", "5/month"), org, 1, reference=reference)
+    with pytest.raises(ValueError, match="A reference is"):
+        limiter.revoke(Policy("p", "5/month"), org, reference)
+    assert not QuotaGrant.objects.exists()
+
+
+def test_the_command_grants_lists_and_revokes(plans, admin_user):
+    who = "--policy api --user admin"
+    assert "never lapses" in run(f"grant 100 {who} --lasting --reference inv-7")
+    assert "has 105 of credit" in run(f"grant 5 {who}")
+    limiter.hit("api", admin_user, 45)
+    assert "Took back 70 of 100" in run(f"revoke inv-7 {who}")
+    assert "Nothing is left" in run(f"revoke inv-7 {who}")
+    assert "lasting  api  100 granted, 70 revoked, 0 left" in run(f"usage --grants {who}")
+    with pytest.raises(CommandError, match="no grant with the reference 'inv-8'"):
+        run(f"revoke inv-8 {who}")
+
+
+def test_the_first_refusal_announces_that_a_quota_is_used_up(plans, org, notices):
+    plans["now"] = "1000/month"
+    limiter.hit("api", org)
+    assert not limiter.hit("api", org, 1001)
+    with pytest.raises(RateLimited):
+        while not notices:
+            with limiter.reserve("api", org, 500) as reservation:
+                reservation.settle(200)
+    assert [(n[2], n[3].used) for n in notices] == [(1, 601)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
+    request, plans, org, clock, seed
+):
+    if seed % 4 == 3:
+        request.getfixturevalue("on_redis")
+    dice, model, references = random.Random(seed), Customer(), []
+    unit, day, size, ceiling = MONTH, 7, 10, 0
+    for step in range(80):
+        event = dice.choice(
+            ["hit"] * 6 + ["grant"] * 3 + ["revoke", "plan", "plan", "date", "time", "reset", "flush"]
+        )
+        if event == "plan":
+            size, ceiling = dice.choice([0, 5, 10, 30]), dice.choice([0, 0, 8])
+        elif event == "date":
+            unit, day = dice.choice([MONTH] * 4 + [YEAR]), dice.choice([1, 7, 20])
+            testparts.scope.memory.counters.clear()
+        elif event == "time":
+            clock.advance(dice.choice([3, 12, 31]) * DAY)
+        renews = datetime.combine(date(2020, 1, day), time.min)
+        rate = f"{size}/{'month' if unit == MONTH else 'year'}"
+        plans["now"] = Plan(rate, renews=renews, overage=ceiling)
+        start, end = period(unit, "UTC", clock.ms, renews)
+        model.enter((unit, start), size, ceiling)
+        model.pay()
+        if event == "hit":
+            cost = dice.randint(1, 12)
+            assert limiter.hit("api", org, cost).allowed == model.hit(cost)
+        elif event == "grant":
+            amount, lasting = dice.randint(1, 15), dice.random() < 0.5
+            references.append(f"inv-{step}")
+            assert limiter.grant("api", org, amount, reference=references[-1], lasting=lasting)
+            model.grant(references[-1], amount, None if lasting else end)
+        elif event == "revoke" and references:
+            reference = dice.choice(references)
+            assert limiter.revoke("api", org, reference) == model.revoke(reference)
+        elif event == "reset":
+            limiter.reset("api", org)
+            model.reset()
+        elif event == "flush":
+            testparts.scope.memory.counters.clear()
+        expected = model.remaining(), len(model.free()), model.period.overage
+        assert figures(org) == expected, (step, event)
+        assert quotas.unspent(f"auth.group:{org.pk}") == len(model.free())
+    rows = [(row.used, row.overage) for row in quotas.periods() if row.used]
+    assert sorted(rows) == sorted((p.billed, p.overage) for p in model.periods.values() if p.billed)
