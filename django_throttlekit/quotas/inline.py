@@ -24,9 +24,7 @@ class Traces:
     """What a test has done to the ledger. The traces outlive a change of settings."""
 
     counters: set[tuple[str, str]] = field(default_factory=set)  # each with its policy
-    adjusted: list[Charge] = field(
-        default_factory=list
-    )  # the store has yet to hear of these
+    adjusted: list[Charge] = field(default_factory=list)  # the store has yet to hear of these
     unwritten: Unwritten | None = None  # a view that a test calls directly may leave some
 
     def erase(self) -> None:

@@ -40,7 +40,7 @@ _NAMES_AT_ONCE = 500
 
 
 class GrantStatus(NamedTuple):
-    grant: QuotaGrant  # with `amount`, `reference`, `lasting`, `revoked`, `created_at`, `ends_at`
+    grant: QuotaGrant  # with `amount`, `reference`, `lasting`, `revoked` and `ends_at`
     left: int  # what is neither spent, revoked nor lapsed
 
 

@@ -163,7 +163,9 @@ def test_a_reset_gives_back_the_plan_but_no_lasting_credit(plans, org):
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", " Asia/Tokyo ", ZoneInfo("Asia/Tokyo")])
 def test_a_plan_renews_in_its_own_zone(plans, org, zone):
     tokyo = ZoneInfo("Asia/Tokyo")
-    plans["now"] = Plan("9/month", renews=datetime(2024, 3, 1, tzinfo=tokyo).astimezone(UTC), zone=zone)
+    plans["now"] = Plan(
+        "9/month", renews=datetime(2024, 3, 1, tzinfo=tokyo).astimezone(UTC), zone=zone
+    )
     assert limiter.usage("api", org)[0].reset_at == datetime(2027, 2, 1, tzinfo=tokyo).timestamp()
 
 
@@ -213,7 +215,7 @@ def test_the_first_refusal_announces_that_a_quota_is_used_up(plans, org, notices
     assert [(n[2], n[3].used) for n in notices] == [(1, 601)]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(int(__import__('os').environ.get('N',8))))
 def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
     request, plans, org, clock, seed
 ):
@@ -223,13 +225,14 @@ def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
     unit, day, size, ceiling = MONTH, 7, 10, 0
     for step in range(80):
         event = dice.choice(
-            ["hit"] * 6 + ["grant"] * 3 + ["revoke", "plan", "plan", "date", "time", "reset", "flush"]
+            ["hit"] * 6
+            + ["grant"] * 3
+            + ["revoke", "plan", "plan", "date", "time", "reset", "flush"]
         )
         if event == "plan":
             size, ceiling = dice.choice([0, 5, 10, 30]), dice.choice([0, 0, 8])
         elif event == "date":
             unit, day = dice.choice([MONTH] * 4 + [YEAR]), dice.choice([1, 7, 20])
-            testparts.scope.memory.counters.clear()
         elif event == "time":
             clock.advance(dice.choice([3, 12, 31]) * DAY)
         renews = datetime.combine(date(2020, 1, day), time.min)
@@ -251,7 +254,7 @@ def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
             assert limiter.revoke("api", org, reference) == model.revoke(reference)
         elif event == "reset":
             limiter.reset("api", org)
-            model.reset()
+            model.reset((each, period(each, 'UTC', clock.ms, renews)[0]) for each in (MONTH, YEAR))
         elif event == "flush":
             testparts.scope.memory.counters.clear()
         expected = model.remaining(), len(model.free()), model.period.overage

@@ -240,7 +240,9 @@ def test_the_twins_agree_on_anything(twins, clock, server, seed):
         clock.ms += dice.choice([0, 0, 1, MINUTE, 3 * HOUR, -MINUTE if seed else 9 * HOUR])
         cost, charges = dice.choice([0, 1, 1, 2, 12]), []
         some = Balance(*dice.choices(range(4), k=5))
-        balance = dice.choice([None, Balance(), some._replace(past_plan=dice.randint(0, some.used))])
+        balance = dice.choice(
+            [None, Balance(), some._replace(past_plan=dice.randint(0, some.used))]
+        )
         for algorithm in dice.sample(RATES, 2):
             limit = rate(algorithm, dice.choice([0, 5, 9, 9, 9]))
             limit = replace(limit, overage=dice.choice([0, 0, 4])) if limit.is_quota else limit

@@ -211,7 +211,9 @@ class Customer:
     def revoke(self, reference):
         """Of grants that lapse together, the oldest counts as spent first."""
         ends = next(unit.ends for unit in self.units if unit.reference == reference)
-        alike = [unit for unit in self.units if unit.ends == ends and (unit.spent_in or not unit.is_gone)]
+        alike = [
+            unit for unit in self.units if unit.ends == ends and (unit.spent_in or not unit.is_gone)
+        ]
         marks = [(unit.spent_in, unit.is_gone) for unit in alike if unit.spent_in]
         for unit, mark in zip(alike, marks + [(None, False)] * len(alike), strict=False):
             unit.spent_in, unit.is_gone = mark
@@ -220,8 +222,12 @@ class Customer:
             unit.is_gone = True
         return len(taken)
 
-    def reset(self):
-        for unit in self.held():
-            unit.is_gone = unit.ends is None
-        self.period.used = self.period.covered = 0
-        self.pay()
+    def reset(self, keys):
+        """Start the periods with these keys again."""
+        for period in filter(None, map(self.periods.get, keys)):
+            period.used = period.covered = period.overage = 0
+            for unit in self.units:
+                if unit.spent_in is period and unit.ends is None:
+                    unit.is_gone = True
+                elif unit.spent_in is period:
+                    unit.spent_in = None
