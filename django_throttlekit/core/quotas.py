@@ -93,7 +93,7 @@ def quota_take(state: State, now: int, charge: Charge, cost: int, force: bool = 
     else:
         balance, (start, end) = _UNUSED, charge.ends.period_at(now)
     limit = charge.limit
-    left = balance.left(limit.capacity) + limit.overage
+    left = balance.under(limit).left(limit.capacity) + limit.overage
     if cost > left and not force:
         return end, left, end, None
     return now, left - cost, end, (end, _pack(balance.after(cost, limit.capacity), start))

@@ -126,7 +126,7 @@ def _judge(op: Op, charges: Sequence[Charge], values: Sequence[object], now: int
                     writes[i] = _write(i, new)
                 if remaining < cost:
                     ready = _take(state, now, charge, cost)[0]
-        balance = balance_of(state) if algorithm is _QUOTA else None
+        balance = balance_of(state).under(charge.limit) if algorithm is _QUOTA else None
         used = balance.used if balance else charge.limit.capacity - remaining
         gradual = algorithm in _GRADUAL or (remaining < 0 and algorithm is _LOG)
         remaining, refill_at = max(remaining, 0), reset
@@ -183,7 +183,7 @@ def _take(state: State, now: int, charge: Charge, cost: int, force: bool = False
     most = limit.capacity + limit.overage
     hopeless = (cost > most or not most) and not force
     if hopeless and limit.is_quota:  # only this period's credit can cover it
-        balance = balance_of(state)
+        balance = balance_of(state).under(limit)
         hopeless = not balance.granted or cost > balance.left(limit.capacity) + limit.overage
     if hopeless:
         cost = 0

@@ -72,7 +72,7 @@ class Limit:
     on_store_error: str | None = None  # the policy's own choice
     refundable: bool = False  # the policy gives charges back, so a denial can end at any moment
     thresholds: tuple[float, ...] = ()  # the shares of a quota at which a signal is sent
-    takes_credit: bool = False  # it is its policy's longest quota, to which grants add
+    takes_credit: bool = True  # False for a quota that is not its policy's longest
     overage: int = 0  # how far use may go past the quota and its credit
     # These follow from the rest. Every request reads them several times.
     is_lease: bool = field(init=False)  # its charges are always given back, and renewed until then
@@ -102,6 +102,13 @@ class Balance(NamedTuple):
     def covered(self) -> int:
         """The use that a plan has covered, which stays covered under a lower plan."""
         return self.used - self.past_plan
+
+    def under(self, limit: Limit) -> "Balance":
+        """The balance as a limit sees it.
+
+        A shorter quota ignores the credit that it holds for the day that it becomes the longest.
+        """
+        return self if limit.takes_credit else self._replace(granted=0, withdrawn=0)
 
     def left(self, capacity: int) -> int:
         """What a plan of this size and the credit have left. Negative in overage or overdraft."""

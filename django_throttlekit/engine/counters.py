@@ -112,7 +112,7 @@ def _or_by_ledger(runtime: Runtime, charge: Charge, reading: Reading) -> Reading
     """Fill in a quota's reading from the ledger, if the store was too contended to give it."""
     if reading.balance or not charge.limit.is_quota or not (row := runtime.ledger.row(charge)):
         return reading
-    balance = balance_of(row)
+    balance = balance_of(row).under(charge.limit)
     left = max(0, balance.left(charge.limit.capacity) + charge.limit.overage)
     return reading._replace(
         used=balance.used, remaining=left, reset=charge.ends.end, balance=balance

@@ -53,7 +53,9 @@ class Compiler:
         """The same limits, with that much overage on the longest quota."""
         key = limits, overage
         if (changed := self._made.get(key)) is None:
-            changed = tuple(replace(x, overage=overage) if x.takes_credit else x for x in limits)
+            changed = tuple(
+                replace(x, overage=overage) if x.is_quota and x.takes_credit else x for x in limits
+            )
             self._remember(key, changed)
         return changed
 
@@ -73,7 +75,7 @@ class Compiler:
         limits = [self._rate(rate, burst, len(rates) > 1) for rate in rates]
         if quotas := [limit for limit in limits if limit.is_quota]:
             last = max(quotas, key=lambda limit: longest(limit.window))
-            limits[limits.index(last)] = replace(last, takes_credit=True)
+            limits = [replace(limit, takes_credit=limit is last) for limit in limits]
         if rates and self.refunds:
             limits.insert(0, replace(self._lease("pending", MAX_QUOTA), pending=True))
         if rates and self.penalty:

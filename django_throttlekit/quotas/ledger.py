@@ -14,7 +14,7 @@ from django.db.models import F
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.background import Periodic
-from django_throttlekit.core.clock import moment, ms_of
+from django_throttlekit.core.clock import moment
 from django_throttlekit.core.quotas import KEEP_GRANT, merged
 from django_throttlekit.core.types import Balance, Charge, Op
 from django_throttlekit.quotas import credit, rows, thresholds
@@ -311,11 +311,16 @@ class Ledger:
     def _commit(self, batch: Batch) -> tuple[list[QuotaUsage], set[RowKey]]:
         """Gives the rows to raise the store to, and the keys of those that must wait."""
         entries, origin, reached = batch.entries, self._origin(), []
-        new = {row_key: entry for row_key, entry in entries.items() if entry.deserves_row}
         with writing("QuotaUsage") as usages:
             due = rows.claim(usages, batch)
-            locked, missed = rows.lock(usages, entries, new, wait=False)
             accounts = rows.accounts_at(usages, entries)
+            # A period with credit needs a row, by which a change of that credit finds its counter.
+            new = {
+                row_key: entry
+                for row_key, entry in entries.items()
+                if entry.deserves_row or (entry.limit.policy, row_key.subject) in accounts
+            }
+            locked, missed = rows.lock(usages, entries, new, wait=False)
             for row in locked:
                 if (row_key := rows.row_key_of(row)) in due:
                     entry, account = entries[row_key], accounts.get((row.policy, row.subject))
@@ -332,16 +337,7 @@ class Ledger:
             others = rows.sharing_credit(usages, accounts, but=[row.pk for row in locked])
         if reached or not due:  # the try that did commit may have reached thresholds
             self._announcer.due = True
-        # A store may hold a period with credit that has no row yet, or that another has drawn on.
-        for row_key in entries.keys() - missed - {*map(rows.row_key_of, locked)}:
-            limit = entries[row_key].limit
-            if limit.takes_credit and (limit.policy, row_key.subject) in accounts:
-                others.append(rows.new_row(row_key, entries[row_key]))
-        for row in *others, *locked:
-            account = accounts.get((row.policy, row.subject))
-            if account and row.takes_credit and ms_of(row.ends_at) > clock.now():
-                account.offer(row)
-        return [*others, *locked], waiting
+        return [rows.offered(row, accounts) for row in (*others, *locked)], waiting
 
     def _stamp(self, row: QuotaUsage, entry: Entry, origin: int | None) -> None:
         """Set the times by which a store that is behind finds the row."""

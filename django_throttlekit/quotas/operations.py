@@ -120,7 +120,7 @@ def grant(
     value: object = None,
     exact: bool = False,
 ) -> QuotaUsage | None:
-    """Add to the policy's longest quota, and give its row as it will be. None for a repeated reference.
+    """Add to the policy's longest quota, and give its row as it will be. None for a repeat.
 
     `value` is the key's value, for a `plan` to be asked about a subject that is a digest. A user
     stands for whatever the policy's key makes of them, unless the subject is `exact`.

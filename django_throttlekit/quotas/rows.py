@@ -118,10 +118,10 @@ def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None
     is_current = entry.generation == row.generation
     row.covered = max(row.covered, entry.covered if is_current else 0)
     row.covered = max(min(row.covered, row.used_since_reset), 0)
-    if account and row.takes_credit and (entry.rated_at or entry.deserves_row):
+    if account and row.takes_credit:
         account.spend(row, entry.credit_offered, entry.credit_spent if is_current else 0)
-    elif account and entry.limit.takes_credit and ms_of(row.ends_at) > clock.now():
-        account.offer(row)
+    elif entry.rated_at and not row.takes_credit:
+        row.granted = row.withdrawn = 0
     ceiling = max(row.overage, row.overage_limit, entry.overage_limit)
     row.overage = min(max(row.past_plan - row.granted, 0), ceiling)
     row.keep_until = _keep_until(row)
@@ -152,11 +152,19 @@ def including(
     found: Found, row_key: RowKey, charge: Charge, own: Iterable[tuple[int, Entry]]
 ) -> QuotaUsage:
     """A quota's row as it will be with this worker's entries, and with its credit as of now."""
-    look = Entry(charge.limit, charge.ends.end)
-    stored, written = found.rows.get(row_key) or (new_row(row_key, look), 0)
+    blank = new_row(row_key, Entry(charge.limit, charge.ends.end))
+    stored, written = found.rows.get(row_key, (blank, 0))
     row = copy(stored)
-    for entry in *(entry for number, entry in own if number > written), look:
-        apply(row, entry, found.accounts.get((row.policy, row.subject)))
+    for number, entry in own:
+        if number > written:
+            apply(row, entry, found.accounts.get((row.policy, row.subject)))
+    return offered(row, found.accounts)
+
+
+def offered(row: QuotaUsage, accounts: credit.Accounts) -> QuotaUsage:
+    """Give a present row the credit that a store should hold for it. This is not for saving."""
+    if (account := accounts.get((row.policy, row.subject))) and ms_of(row.ends_at) > clock.now():
+        account.offer(row)
     return row
 
 
@@ -169,13 +177,11 @@ def accounts_at(usages: Any, row_keys: Collection[RowKey]) -> credit.Accounts:
 def sharing_credit(
     usages: Any, accounts: credit.Accounts, but: Collection[int]
 ) -> list[QuotaUsage]:
-    """The other periods that draw on these accounts now, after a change of plan or billing date."""
+    """These accounts' other present periods, any of which a change of plan may bring into use."""
     if not accounts:
         return []
     found = usages.filter(
-        subject__in={subject for _, subject in accounts},
-        takes_credit=True,
-        ends_at__gt=moment(clock.now()),
+        subject__in={subject for _, subject in accounts}, ends_at__gt=moment(clock.now())
     )
     return [row for row in found.exclude(pk__in=but) if (row.policy, row.subject) in accounts]
 

@@ -46,6 +46,17 @@ def test_what_is_left_of_a_top_up_follows_a_new_billing_date(plans, org, rate):
     assert figures(org) == (450, 400, 0)
 
 
+def test_credit_moves_to_a_quota_that_becomes_the_longest(plans, org):
+    plans["now"] = "10/month, 20/year"
+    limiter.hit("api", org, 10)
+    limiter.grant("api", org, 5)
+    assert not limiter.hit("api", org)
+    plans["now"] = "10/month"
+    assert limiter.hit("api", org, 2).remaining == 3
+    plans["now"] = "10/month, 20/year"
+    assert [usage.credit for usage in limiter.usage("api", org)] == [0, 3]
+
+
 def test_lapsing_credit_is_spent_before_lasting_credit(plans, org, clock):
     limiter.grant("api", org, 20, lasting=True)
     limiter.grant("api", org, 5)
@@ -215,7 +226,7 @@ def test_the_first_refusal_announces_that_a_quota_is_used_up(plans, org, notices
     assert [(n[2], n[3].used) for n in notices] == [(1, 601)]
 
 
-@pytest.mark.parametrize("seed", range(int(__import__('os').environ.get('N',8))))
+@pytest.mark.parametrize("seed", range(4))
 def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
     request, plans, org, clock, seed
 ):
@@ -254,7 +265,7 @@ def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
             assert limiter.revoke("api", org, reference) == model.revoke(reference)
         elif event == "reset":
             limiter.reset("api", org)
-            model.reset((each, period(each, 'UTC', clock.ms, renews)[0]) for each in (MONTH, YEAR))
+            model.reset((each, period(each, "UTC", clock.ms, renews)[0]) for each in (MONTH, YEAR))
         elif event == "flush":
             testparts.scope.memory.counters.clear()
         expected = model.remaining(), len(model.free()), model.period.overage

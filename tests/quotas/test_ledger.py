@@ -43,7 +43,6 @@ QUOTA = Limit(
     10,
     counter="c",
     policy="api",
-    takes_credit=True,
     thresholds=(0.7, 1),
 )
 

@@ -245,7 +245,11 @@ def test_the_twins_agree_on_anything(twins, clock, server, seed):
         )
         for algorithm in dice.sample(RATES, 2):
             limit = rate(algorithm, dice.choice([0, 5, 9, 9, 9]))
-            limit = replace(limit, overage=dice.choice([0, 0, 4])) if limit.is_quota else limit
+            limit = (
+                replace(limit, overage=dice.choice([0, 0, 4]), takes_credit=dice.random() < 0.8)
+                if limit.is_quota
+                else limit
+            )
             charges.append(twins.charge(limit, cost, balance=balance))
         charges = [twins.charge(PENDING, cost), *charges, twins.charge(penalty(1, MINUTE))]
         op = dice.choice([*[Op.HIT] * 9, Op.PEEK, Op.LOOK, Op.REFUSE, Op.RESTORE, *[Op.FORCE] * 2])

@@ -148,8 +148,8 @@ local function build()
 
     -- The present period with the charge's balance merged in, which is stored whatever follows.
     local function open()
-      local own_start, own_end, previous_start, next_end, overage, given, balance_at =
-        unpack('<I8I8I8I8I8B', args, details)
+      local own_start, own_end, previous_start, next_end, overage, takes_credit, given,
+        balance_at = unpack('<I8I8I8I8I8BB', args, details)
       local present, finish, known = own_start, own_end, false
       if now < own_start then
         present, finish = previous_start, own_start
@@ -176,7 +176,7 @@ local function build()
         local body = pack_body()
         if data ~= pack('<BI8c0', 1, finish, body) then save(key, finish, body) end
       end
-      return finish, known, overage
+      return finish, known, overage, takes_credit
     end
 
     return function(cost, force, receipt, final)
@@ -185,15 +185,15 @@ local function build()
         charge(final - cost)
         return expires, pack_body()
       end
-      local finish, known, overage = open()
-      local most = capacity + overage
-      local left = max(capacity - used, -past_plan) + granted + overage
-      local fits = force or (cost <= left and most + granted > 0)
+      local finish, known, overage, takes_credit = open()
+      local most, credit = capacity + overage, granted * takes_credit
+      local left = max(capacity - used, -past_plan) + credit + overage
+      local fits = force or (cost <= left and most + credit > 0)
       if fits and cost > 0 then charge(cost) end
       balances, unknown = balances or {}, unknown or not known
       balances[index] = pack(
         '<HBI8I8I8I8I8I8', index - 1, known and 0 or 1,
-        used, granted, generation, returned, withdrawn, past_plan
+        used, credit, generation, returned, withdrawn * takes_credit, past_plan
       )
       if not fits then return (cost > most or most == 0) and NEVER or finish, left, finish end
       return now, left - cost, finish, nil, finish, pack_body(), nil, nil, receipt_of()
