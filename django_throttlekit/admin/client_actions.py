@@ -17,7 +17,7 @@ from django_throttlekit import models
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import MAX_QUOTA, parse_duration
-from django_throttlekit.models import Override
+from django_throttlekit.models import Override, QuotaGrant
 from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import describe, state
 from django_throttlekit.policies import inventory
@@ -159,18 +159,38 @@ class Grant(Action):
     permission, frees = "grant_quota", True
     policy = forms.CharField(label=_("Policy"), max_length=200, widget=forms.Select)
     amount = forms.IntegerField(label=_("Amount"), min_value=1, max_value=MAX_QUOTA)
+    lasting = forms.ChoiceField(
+        label=_("Lasts"),
+        choices=[("", _("Until this period ends")), ("yes", _("Until it is spent"))],
+        required=False,
+    )
     # New each time the form is shown, so that a double click grants once.
     reference = forms.UUIDField(initial=uuid4, widget=forms.HiddenInput)
 
     def run(self) -> Done:
         data = self.cleaned_data
-        row = quotas.grant(
-            self.client.subject, data["policy"], data["amount"], str(data["reference"])
-        )
-        if not row:
+        policy, amount, lasting = data["policy"], data["amount"], bool(data["lasting"])
+        reference = str(data["reference"])
+        if not quotas.grant(self.client.subject, policy, amount, reference, lasting=lasting):
             return Done(gettext("That grant was made already."), changed=False)
-        words = gettext("Granted %(amount)d more under the policy “%(policy)s”, for this period.")
+        if lasting:
+            words = gettext("Granted %(amount)d under the policy “%(policy)s”, which never lapses.")
+        else:
+            words = gettext("Granted %(amount)d under the policy “%(policy)s”, for this period.")
         return Done(words % data)
+
+
+class Revoke(Action):
+    permission = "grant_quota"
+    grant = forms.IntegerField(min_value=0, max_value=2**63 - 1)
+
+    def run(self) -> Done:
+        theirs = client_status.of(self.client).billed_as
+        made = QuotaGrant.objects.filter(pk=self.cleaned_data["grant"], subject__in=theirs).first()
+        if not (made and (taken := quotas.revoke(made))):
+            return Done(gettext("Nothing is left of that grant."), changed=False)
+        words = gettext("Took back %(taken)d of a grant of %(amount)d under “%(policy)s”.")
+        return Done(words % {"taken": taken, "amount": made.amount, "policy": made.policy})
 
 
 class Erase(Action):
@@ -198,6 +218,7 @@ ACTIONS: dict[str, type[Action]] = {
     "override": AddOverride,
     "lift": Lift,
     "grant": Grant,
+    "revoke": Revoke,
     "erase": Erase,
 }
 

@@ -19,7 +19,7 @@ from django_throttlekit.support.clients import ClientProfile
 from django_throttlekit.support.names import names
 from django_throttlekit.support.targets import Target, network_in
 
-_DENIALS, _PERIODS, _OVERRIDES = 10, 24, 50  # the most rows of each table
+_DENIALS, _PERIODS, _OVERRIDES, _GRANTS = 10, 24, 50, 50  # the most rows of each table
 
 
 def _url(target: Target) -> str:
@@ -121,6 +121,7 @@ class ClientAdmin(SinglePage):
 def _tables(request: HttpRequest, status: ClientStatus) -> dict[str, object]:
     client, denials = status.client, status.denials[:_DENIALS]
     periods = list(quotas.periods(client.subjects)[:_PERIODS])
+    grants = sorted(quotas.grants(status.billed_as), key=lambda each: not each.left)[:_GRANTS]
     related = editing.covering(
         [*client.targets, *(Target(reason.subject) for reason in status.reasons)]
     )
@@ -129,6 +130,7 @@ def _tables(request: HttpRequest, status: ClientStatus) -> dict[str, object]:
     rules = list(related.order_by("-pk")[:_OVERRIDES])
     parts = client.subject.split("+") if "+tenant:" not in client.subject else []
     rows: list[Any] = [*status.usage, *status.lockouts, *denials, *rules]
+    rows += (each.grant for each in grants)
     addresses = [f"ip:{denial.ip}" for denial in denials if denial.ip]
     links = subject_links(
         request, {*(row.subject for row in rows), *parts, *addresses}, client.typed
@@ -141,6 +143,7 @@ def _tables(request: HttpRequest, status: ClientStatus) -> dict[str, object]:
             (row, links[row.subject], state, row.expires_at and editing.showable(row.expires_at))
             for row, state in zip(rules, states(rules), strict=True)
         ],
+        "grants": [(made, left, links[made.subject]) for made, left in grants],
         "periods": periods,
         "denials": [
             (row, policy_label(row.policy), links[row.subject], links.get(f"ip:{row.ip}", ""))

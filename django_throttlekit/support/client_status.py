@@ -90,6 +90,12 @@ class ClientStatus:
     store_down: bool
     closed: list[str]  # the policies that refuse every request because the store is down
 
+    @property
+    def billed_as(self) -> set[str]:
+        """The subjects whose quotas and credit the client spends."""
+        counted = (usage.subject for usage in self.usage if usage.is_quota)
+        return {*self.client.subjects, *self.shared, *filter(self.client.owns, counted)}
+
     def sentences(self) -> list[str]:
         """The status in words. The first sentence says whether the client is refused now."""
         name, said = self.client.name, list[str]()
@@ -254,7 +260,7 @@ def _is_worth_showing(client: ClientProfile, usage: LimitUsage) -> bool:
         return usage.over
     key, *others = usage.policy.keys
     is_for_them = not (others or key.hook) and client.subject.startswith(key.spec.subject_prefix)
-    plain = is_for_them and usage.subject == client.subject and bool(usage.limit)
+    plain = is_for_them and usage.subject == client.subject and bool(usage.limit or usage.is_quota)
     return plain or usage.used > 0 or usage.over
 
 

@@ -70,9 +70,19 @@ class LimitUsage(NamedTuple):
     is_quota: bool
     used: int
     limit: int | None  # None if each request decides it, and none has shown it lately
+    credit: int  # what is unspent of the grants, which `limit` includes
+    overage: int  # the use past `limit` that is to be billed
+    overage_allowed: int
     over: bool
     ends: int | None  # when it stops being over, if a wait would help
     ban: str  # a sentence, if going over brings a ban
+
+
+def in_words(limit: Limit, policy: Policy) -> str:
+    """A subject's limit, in a sentence. A quota of zero is a prepaid account."""
+    if limit.is_quota and not limit.quota:
+        return _("Prepaid: nothing is included.")
+    return limit_words(limit, policy)
 
 
 def ban_words(policy: Policy) -> str:
@@ -94,8 +104,10 @@ def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
         for status in shown(statuses):
             counter, reading = by_key[status.charge.key], status.reading
             limit = counter.charge.limit
-            # A limit of zero is over for everybody, so it counts only for those it has denied.
-            met = counter.certain and (status.capacity or lookup.denial)
+            # A policy's limit of zero is over for everybody, so it counts only for those whom it
+            # has denied. A plan's is the subject's own.
+            met = counter.certain and (status.capacity or lookup.denial or lookup.policy.plan)
+            figures = counters._usage(runtime, status.charge, reading)
             over = bool(reading.over and (met or penalised))
             yield LimitUsage(
                 policy=lookup.policy,
@@ -104,7 +116,10 @@ def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
                 rate=_rate_of(limit),
                 is_quota=limit.is_quota,
                 used=status.capacity - reading.remaining if limit.slots else reading.used,
-                limit=status.capacity if counter.certain else None,
+                limit=figures.limit if counter.certain else None,
+                credit=figures.credit,
+                overage=figures.overage,
+                overage_allowed=limit.overage,
                 over=over,
                 ends=reading.retry_at if over and status.wait < NEVER else None,
                 ban=ban_words(lookup.policy) if limit.is_rate and not limit.is_quota else "",
@@ -168,7 +183,7 @@ def _as_last_seen(runtime: Runtime, lookup: Lookup) -> list[Counter]:
     usual = [limit for limit in policy.known_limits() if not limit.is_quota]
     found = {limit.counter: _counter(one, limit)._replace(certain=False) for limit in usual}
     for row in lookup.periods:
-        words = "".join(limit_words(x, policy) for x in limits_at(policy, row.rate) if x.is_rate)
+        words = "".join(in_words(x, policy) for x in limits_at(policy, row.rate) if x.is_rate)
         quota = rows.charge_of(row)._replace(cost=1, balance=None)
         found[quota.limit.counter] = Counter(quota, words)
     rerated = rule and rule.action == RATE
@@ -186,7 +201,7 @@ def _rate_of(limit: Limit) -> str:
 
 
 def _counter(one: Applied, limit: Limit) -> Counter:
-    return Counter(charge(one, limit), limit_words(limit, one.policy))
+    return Counter(charge(one, limit), in_words(limit, one.policy))
 
 
 def limits_at(policy: Policy, rate: str) -> Limits:

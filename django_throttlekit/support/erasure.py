@@ -13,7 +13,7 @@ from django.db.models import Min, Q
 from django.utils.translation import gettext as _
 
 from django_throttlekit.audit import summaries
-from django_throttlekit.models import Denial, Override
+from django_throttlekit.models import Denial, Override, QuotaGrant
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.support.clients import ClientProfile
 
@@ -29,9 +29,13 @@ class Erased(NamedTuple):
 def at_stake(client: ClientProfile) -> Iterator[str]:
     """A sentence for each thing that an erasure would give to the client, or take from them."""
     for row in quotas.present().filter(_mentioning(client, "subject")):
-        if client.owns(row.subject) and (row.used or row.granted):
+        if client.owns(row.subject) and row.used:
             sentence = _("Under “%(policy)s”, it forgets the %(used)d used in the present period.")
             yield sentence % {"policy": row.policy, "used": row.used}
+    granted = QuotaGrant.objects.filter(_mentioning(client, "subject"))
+    theirs = set(filter(client.owns, granted.values_list("subject", flat=True)))
+    if credit := quotas.unspent(theirs):
+        yield _("It takes away %d of unspent credit.") % credit
 
 
 def erase(client: ClientProfile) -> str:

@@ -19,13 +19,12 @@ from django_throttlekit.overrides.index import Rule
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.addresses import parse_address
 from django_throttlekit.policies.binding import Binding
-from django_throttlekit.policies.editing.listing import limit_words
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support import targets
 from django_throttlekit.support.client_status import DenialReason
-from django_throttlekit.support.client_usage import ban_words
+from django_throttlekit.support.client_usage import ban_words, in_words
 from django_throttlekit.support.synthetic_request import SCHEMES, SyntheticCaller, anonymous
 from django_throttlekit.web import urls, waits
 from django_throttlekit.web.frameworks import handover_to
@@ -282,7 +281,7 @@ def _lines(outcome: Outcome, down: bool) -> list[PolicyLine]:
     for one in outcome.applied:
         limits = [
             LimitLine(
-                limit_words(status.charge.limit, one.policy),
+                in_words(status.charge.limit, one.policy),
                 status.capacity,
                 status.reading.remaining,
                 None if status.wait >= NEVER else status.wait / 1000,
@@ -292,7 +291,7 @@ def _lines(outcome: Outcome, down: bool) -> list[PolicyLine]:
         ]
         if down:  # the fallback knows only a part of what was spent
             limits = [
-                LimitLine(limit_words(x, one.policy), x.capacity, None, None)
+                LimitLine(in_words(x, one.policy), x.capacity, None, None)
                 for x in one.limits
                 if x.is_rate or x.slots
             ]

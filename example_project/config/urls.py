@@ -12,6 +12,7 @@ urlpatterns = [
     path("search/", views.search, name="search"),
     path("read/", views.read, name="read"),
     path("usage/", views.usage, name="usage"),
+    path("top-up/", views.top_up, name="top-up"),
     path("healthz", views.health),
     path("login/", LoginView.as_view(), name="login"),
     path("logout/", LogoutView.as_view(), name="logout"),

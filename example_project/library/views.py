@@ -2,17 +2,23 @@ import random
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from uuid import UUID, uuid4
 
+from django.contrib.auth.decorators import login_required
+from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse, JsonResponse, StreamingHttpResponse
-from django.shortcuts import render
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_POST
 
 from django_throttlekit import limiter, ratelimit
 from library.catalogue import BOOKS
-from library.plans import plan_name
+from library.plans import TOP_UP, plan_name
 
 
 def home(request: HttpRequest) -> HttpResponse:
-    return render(request, "library/home.html", _account(request))
+    order = {"top_up": TOP_UP, "order": uuid4()}
+    return render(request, "library/home.html", {**_account(request), **order})
 
 
 def usage(request: HttpRequest) -> HttpResponse:
@@ -26,6 +32,18 @@ def _account(request: HttpRequest) -> dict[str, object]:
         for each in limiter.usage(policy, request)
     ]
     return {"plan": plan_name(request.user), "meters": meters}
+
+
+@require_POST
+@login_required
+def top_up(request: HttpRequest) -> HttpResponse:
+    """A real site grants from its payment provider's webhook. One reference grants only once."""
+    try:
+        order = UUID(request.POST.get("order", ""))
+    except ValueError:
+        raise BadRequest("The order is missing.") from None
+    limiter.grant("words", request.user, TOP_UP, reference=str(order), lasting=True)
+    return redirect(reverse("home", fragment="usage"))
 
 
 @ratelimit(policy="words", cost=20)

@@ -12,7 +12,7 @@ from django.test import Client
 from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Plan, Policy, limiter, ratelimit
-from django_throttlekit.models import Denial, Override, QuotaUsage
+from django_throttlekit.models import Denial, Override, QuotaGrant, QuotaUsage
 from django_throttlekit.support import erasure, targets
 from tests.project.views import ok
 from tests.support import statuses
@@ -280,6 +280,54 @@ def test_a_grant_counts_once_and_past_periods_are_shown(configure, look, as_ada,
     assert [row.used for row in look("ada").page.context["periods"]] == [3, 1]
 
 
+def test_a_grant_lasts_as_chosen_and_what_is_left_of_it_can_be_revoked(configure, look, ada, clock):
+    configure(api={"rate": "2/month", "key": "user"})
+    desk = look("ada").do("grant", policy="api", amount=10, lasting="yes", reference=uuid4())
+    assert "never lapses" in desk.message
+    desk.do("grant", policy="api", amount=5, reference=uuid4())
+    assert limiter.hit("api", ada, 10)
+    assert [left for _, left, _ in look("ada").page.context["grants"]] == [7, 0]
+    clock.advance(31 * 86400)
+    desk = look("ada")
+    assert (desk.usage, "Credit left: 7." in desk.page.text) == ([("api", 0, 9)], True)
+    lasting = QuotaGrant.objects.get(lasting=True).pk
+    assert "Nothing is left" in look("192.0.2.1").do("revoke", grant=lasting).message
+    assert "Took back 7 of a grant of 10" in desk.do("revoke", grant=lasting).message
+    assert (desk.usage, 'value="revoke"' in desk.page.text) == ([("api", 0, 2)], False)
+    assert "Nothing is left" in desk.do("revoke", grant=lasting).message
+    assert not limiter.hit("api", ada, 3)
+
+
+def test_overage_is_shown_apart_and_refuses_only_at_its_ceiling(configure, look, ada):
+    configure(api={"key": "user", "plan": lambda user: Plan("10/month", overage=5)})
+    limiter.hit("api", ada, 13)
+    desk = look("ada")
+    assert (desk.says, desk.usage) == ("ada is not refused now.", [("api", 13, 10)])
+    assert "Overage: 3 of 5." in desk.page.text
+    assert [row.overage for row in desk.page.context["periods"]] == [3]
+    limiter.hit("api", ada, 2)
+    assert look("ada").says.startswith("ada is refused now by the policy “api”")
+
+
+def test_an_empty_prepaid_account_is_refused_and_can_be_topped_up(configure, look, ada):
+    configure(api={"key": "user", "plan": lambda user: "0/month"})
+    desk = look("ada")
+    assert (desk.says.startswith("ada is refused"), "Prepaid" in desk.page.text) == (True, True)
+    assert "grant" in desk.page.context["forms"]
+    desk.do("grant", policy="api", amount=3, lasting="yes", reference=uuid4())
+    assert (desk.says, bool(limiter.hit("api", ada, 3))) == ("ada is not refused now.", True)
+
+
+def test_erasing_unspent_credit_says_how_much_and_needs_the_right_to_grant(configure, look, ada):
+    configure(api={"rate": "2/month", "key": "user"})
+    limiter.grant("api", ada, 500, lasting=True)
+    desk = Desk(staff("view_client", "erase_client"), "ada").do("erase", sure="on")
+    assert ("500 of unspent credit" in desk.page.text, QuotaGrant.objects.count()) == (True, 1)
+    call_command("throttlekit", "erase", "--user", "ada", stdout=(out := io.StringIO()))
+    assert out.getvalue().startswith("It takes away 500 of unspent credit.")
+    assert look("ada").usage == [("api", 0, 2)]
+
+
 @pytest.mark.parametrize("by", ["page", "command", "command, once she is deleted"])
 def test_erasing_removes_her_rows_and_nobody_elses(configure, look, ada, admin_user, by):
     login = Policy("login", "0/h", key=["ip", "post:username"])
@@ -372,6 +420,7 @@ def test_with_the_store_down_it_claims_neither_a_state_nor_a_reset(settings, con
         ("lift", "delete_override"),
         ("grant", "grant_quota"),
         ("reset_quota", "grant_quota"),
+        ("revoke", "grant_quota"),
         ("erase", "erase_client"),
     ],
 )
@@ -494,6 +543,11 @@ def test_a_members_page_offers_a_grant_to_her_teams_quota(configure, look, as_ad
     assert desk.page.context["forms"]["grant"].fields["policy"].widget.choices == [("api", "api")]
     desk.do("grant", policy="api", amount=1, reference=uuid4())
     assert QuotaUsage.objects.get(subject=f"auth.group:{team.pk}").granted == 1
+    [(made, _left, link)] = desk.page.context["grants"]
+    assert ("Acme" in link, "Took back 1" in desk.do("revoke", grant=made.pk).message) == (
+        True,
+        True,
+    )
 
 
 def test_a_member_with_a_rate_of_her_own_is_shown_and_reset(configure, look, as_ada, ada):

@@ -186,11 +186,151 @@ def test_an_operators_jobs_on_postgres_with_redis_and_with_redis_stopped(page, p
                 expect(page.locator(".messagelist")).to_contain_text("store is down")
 
 
+ADA = """
+from rest_framework.authtoken.models import Token
+ada = User.objects.create_user("ada", password="right", first_name="Ada", last_name="Lovelace")
+Token.objects.create(user=ada, key="a" * 40)
+"""
+TOKEN = {"Authorization": "Token " + "a" * 40}
+BILLED = {"POLICIES": {"api": {"rate": "3/h, 5/month", "key": "user", "paths": ["/api/"]}}}
+
+
+def said(page):
+    return page.locator(".messagelist")
+
+
+def test_reset_grant_and_erase_on_postgres_with_redis(page, postgres, redis_server):
+    def served(count):
+        return site.flood("/api/", count, ip="192.0.2.1", headers=TOKEN)[200]
+
+    def shows(section, text):
+        wait_for(lambda: page.reload() and text in page.locator(section).inner_text())
+
+    database = {**postgres.database(), "ATOMIC_REQUESTS": True}
+    servers = {"DATABASES": {"default": database}, "CACHES": {"default": redis_server.cache()}}
+    with signed_in(page, BILLED, 3, ADA, **servers) as site:
+        assert served(12) == 3
+        look_up(page, site, "Ada Lovelace", until="ada is refused now by the policy “api”")
+        press(page, "Reset their counters")
+        expect(page.locator("#limits")).to_contain_text("3 of 5 used")
+        wait_for(lambda: served(1))
+        wait_for(lambda: served(1))
+        assert served(12) == 0
+
+        page.locator("#grant").get_by_label("Amount").fill("10")
+        page.locator("#grant").get_by_label("Lasts").select_option("Until it is spent")
+        press(page, "Grant")
+        wait_for(lambda: served(1))
+        shows("#grants", "9 of 10 left")
+        press(page, "Reset quota")
+        expect(page.locator("#limits")).to_contain_text("0 of 14 used")
+        shows("#erase", "forgets the 6 used")
+        expect(page.locator("#erase")).to_contain_text("takes away 9 of unspent credit")
+        press(page, "Revoke")
+        expect(said(page)).to_contain_text("Took back 9")
+
+        page.get_by_label("I know that this cannot be undone").check()
+        assert served(12) == 0  # these denials are still in the workers
+        press(page, "Erase")
+        expect(said(page)).to_contain_text("Erased.")
+        expect(page.locator("#history p")).to_have_count(1)
+        site.stop()  # which writes all that the workers hold
+        tables = "Denial, QuotaUsage, QuotaGrant"
+        assert site.shell(f"print([table.objects.count() for table in ({tables})])") == "[0, 0, 0]"
+
+
+ABUSE = {
+    "POLICIES": {
+        "trial": {"rate": "99/h", "paths": ["/ok/"], "dry_run": True},
+        "probes": {"rate": "1/h", "paths": ["/.env"], "ban": "1day"},
+        "api": {"rate": "9/month", "key": "user", "paths": ["/api/"]},
+    }
+}
+
+
+def search_denials(page, site, text, until):
+    def seen():
+        page.goto(site.admin + "denial/")
+        page.locator("#searchbar").fill(text)
+        press(page, "Search")
+        return until in page.locator("#changelist").inner_text()
+
+    wait_for(seen)
+
+
+def explain(page, site, method, path, value):
+    page.goto(site.admin + "explanation/")
+    page.get_by_label("Method").select_option(method)
+    page.get_by_label("Path").fill(path)
+    page.get_by_label("Address").fill("192.0.2.1")
+    page.get_by_label("Key's value").fill(value)
+    press(page, "Explain")
+    return page.locator("#explanation")
+
+
+def free_a_login_from_its_denial(page, site):
+    def log_in(password):
+        return site.request(
+            "/signin/", "192.0.2.1", "POST", f"username=ada&password={password}", FORM
+        )
+
+    assert [log_in("wrong").status for _ in range(6)][-1] == 429
+    search_denials(page, site, "Ada Lovelace", until="192.0.2.1 + ada as typed")
+    answer = explain(page, site, "POST", "/signin/", "ada")
+    for text in "would be denied", "ada as typed", "counted apart":
+        expect(answer).to_contain_text(text)
+    search_denials(page, site, "ada", until="login:client")
+    page.locator("input.action-select").first.check()
+    page.locator("select[name=action]").select_option("reset_subjects")
+    page.locator("button[name=index]").click()
+    expect(said(page)).to_contain_text("Reset 1 subject.")
+    wait_for(lambda: log_in("right").body == b"welcome")
+
+
+def lift_a_ban(page, site):
+    assert [site.request("/.env", "203.0.113.9").status for _ in range(2)] == [404, 429]
+    site.everywhere("/ok/", 429, 20, ip="203.0.113.9")
+    search_denials(page, site, "203.0.113.9", until="All policies\nGET ok/")
+    look_up(page, site, "ada", until="ask for their address")
+    page.goto(site.admin + "override/")
+    expect(page.locator("#result_list .field-what")).to_have_text("Ban")
+    look_up(page, site, "203.0.113.9", until="by a ban on 203.0.113.9")
+    shoot(page, "ban")
+    press(page, "Lift")
+    site.everywhere("/ok/", 200, 20, ip="203.0.113.9")
+
+
+def log_out_under_a_harsh_limit(page, site):
+    page.goto(site.admin + "storedpolicy/add/")
+    page.get_by_label("Name").fill("closed")
+    page.get_by_label("Rate:").fill("0/min")
+    page.get_by_label("Paths").fill("/*")
+    page.route("**/static/**", lambda route: route.abort())  # they would be refused too
+    press(page, "Save")
+    site.everywhere("/async/", 429, 20)
+    assert page.goto(f"http://127.0.0.1:{site.port}/admin").ok
+    press(page, "Log out")
+    expect(page.locator("h1")).to_have_text("Logged out")
+
+
+def test_the_pages_name_who_is_refused_and_by_what(page):
+    common = ["django.middleware.common.CommonMiddleware", *settings.MIDDLEWARE]
+    with signed_in(page, ABUSE, 2, ADA, AUTHENTICATION_BACKENDS=GUARDED, MIDDLEWARE=common) as site:
+        page.get_by_label("Find a client").fill("Grace Hopper")
+        press(page, "Find")
+        expect(page.locator("#no-match")).to_contain_text("No match")
+        shoot(page, "no-match")
+        expect(explain(page, site, "GET", "/api/", "wrong")).to_contain_text("answers 401")
+        for job in free_a_login_from_its_denial, lift_a_ban, log_out_under_a_harsh_limit:
+            job(page, site)
+
+
 SHOWCASE = {
     "POLICIES": {
         "site": {"rate": "300/min", "paths": ["/ok/"]},
         "api": {"rate": "10000/month", "key": "user"},
         "search": {"rate": "20/h", "key": "user"},
+        "catalogue": {"max_wait": "200ms", "paths": ["/items/*"]},
         "stricter-site": {"rate": "100/min", "paths": ["/ok/"], "dry_run": True},
     }
 }

@@ -80,7 +80,7 @@ def test_replay_of_its_gunicorn_log_agrees_with_the_limiter(clock, algorithm):
 def test_a_members_meters_follow_the_plan_and_the_stream(page):  # noqa: F811
     with Example(workers=1) as site:
         password = re.search(r"password (\S+)", site.manage("prepare").stdout)[1]
-        for name, minute, month, budget in ("free", 10, 1000, 200), ("pro", 600, 500000, 20000):
+        for name, minute, month, budget in ("free", 10, 1000, 50), ("pro", 600, 500000, 100):
             page.goto(f"http://127.0.0.1:{site.port}/login/")
             page.get_by_label("Username").fill(name)
             page.get_by_label("Password").fill(password)
@@ -100,6 +100,26 @@ def test_a_members_meters_follow_the_plan_and_the_stream(page):  # noqa: F811
             page.set_viewport_size({"width": 360, "height": 800})
             shoot(page, f"example-360-{name}")
             assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_member_goes_into_overage_and_tops_up(page):  # noqa: F811
+    with Example(workers=2) as site:
+        password = re.search(r"password (\S+)", site.manage("prepare").stdout)[1]
+        site.shell(
+            "from django.contrib.auth.models import User\n"
+            "from django_throttlekit import limiter\n"
+            "assert limiter.hit('words', User.objects.get(username='pro'), 130)"
+        )
+        page.goto(f"http://127.0.0.1:{site.port}/login/")
+        page.get_by_label("Username").fill("pro")
+        page.get_by_label("Password").fill(password)
+        page.get_by_role("button", name="Sign in").click()
+        usage = page.locator("#usage")
+        expect(usage).to_contain_text("130 of 100 30 in overage")
+        page.get_by_role("button", name="Top up 100 words").click()
+        expect(usage).to_contain_text("130 of 200 70 of credit left")
+        expect(usage).not_to_contain_text("in overage")
+        shoot(page, "example-credit")
 
 
 def test_a_visitor_who_acts_like_a_scanner_is_banned_and_told_the_wait_in_words(page):  # noqa: F811

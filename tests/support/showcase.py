@@ -24,6 +24,8 @@ def fill():
             limiter.hit("api", acme, used)
     for name, used in USED.items():
         limiter.hit("api", users[name], used)
+    limiter.grant("api", acme, 2_000, reference="inv-1042", lasting=True)
+    limiter.hit("api", acme, 2_000)
     limiter.hit("search", acme, 12)
     limiter.hit("site", ip_address("198.51.100.7"), 41)
     Override.objects.create(
@@ -64,10 +66,13 @@ def fill():
             deny(
                 ago, "site", dice.randint(1, 25), f"198.51.100.{dice.randrange(4)}", rate="300/min"
             )
+    for ago in range(840, 930, 5):
+        deny(ago, "catalogue", dice.randint(20, 90), f"192.0.2.{ago % 250}", outcome="shed")
     deny(1, "search", 4, "2001:db8:85a3:8d3:1319:8a2e:370:7348", users["globex"], rate="20/h")
     for ago in 2, 6, 11:
         deny(ago, "api", dice.randint(5, 40), "198.51.100.7", acme, rate="10000/month")
-    for policy, allowed in ("site", 184_200), ("api", 25_070), ("search", 3_480):
+    served = {"site": 184_200, "api": 27_070, "search": 3_480, "catalogue": 41_300}
+    for policy, allowed in served.items():
         denied = sum(row.count for row in Denial.objects.filter(policy=policy))
         counts = {"requests": allowed + denied, "allowed": allowed, "denied": denied}
         PolicyTotal.objects.create(policy=policy, starts_at=now - timedelta(hours=1), **counts)
