@@ -6,8 +6,7 @@ from typing import Any
 from django_throttlekit.core import clock
 from django_throttlekit.core.rates import Rate
 from django_throttlekit.engine.caller import Caller
-from django_throttlekit.engine.judge import owner
-from django_throttlekit.engine.outcome import LimitStatus, Outcome, Violation
+from django_throttlekit.engine.outcome import Outcome, Violation
 from django_throttlekit.overrides.bans import Ban, block_subject
 from django_throttlekit.policies import subjects
 from django_throttlekit.policies.options import METHODS
@@ -37,8 +36,9 @@ def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
         name, describe = str(violation.decision.policy), partial(_details, caller, violation)
         subject, address = violation.subject, caller.client.text
         runtime.audit.record(name, subject, violation.kind, clock.now(), describe, address)
-    if outcome.refusal:
-        _ban(runtime, caller, outcome, outcome.refusal)
+    for one in outcome.refusal.banning if outcome.refusal else ():
+        ban = Ban(one.policy.name, clock.now() + one.ban)
+        runtime.bans.add(block_subject(runtime.addressing, one.subject), ban)
     return runtime.writer.urgent or bool(request_denied.receivers or _reached(runtime, outcome))
 
 
@@ -71,24 +71,6 @@ def _reached(runtime: Runtime, outcome: Outcome) -> Violation | None:
         return None
     is_due = runtime.reached.may_be_due(str(refusal.decision.policy), refusal.subject)
     return refusal if is_due else None
-
-
-def _ban(runtime: Runtime, caller: Caller, outcome: Outcome, refusal: Violation) -> None:
-    """Ban the subject of each window that is over, if its policy says so."""
-    for status in refusal.over:
-        policy, subject = owner(status, outcome.applied).policy, status.charge.subject
-        if (length := policy.parsed["ban"]) and _deserves_ban(caller, outcome, status):
-            ban = Ban(policy.name, clock.now() + length)
-            runtime.bans.add(block_subject(runtime.addressing, subject), ban)
-
-
-def _deserves_ban(caller: Caller, outcome: Outcome, status: LimitStatus) -> bool:
-    charge, client, source = status.charge, caller.client, outcome.result.source
-    # A refusal in an outage, or for requests that are still in flight, may be wrong.
-    is_certain = not (status.reading.only_pending or (source and source.degraded))
-    is_visitor = client.itself and not (client.shared or client.is_proxy)
-    is_known = is_visitor or charge.subject.startswith("user:")
-    return charge.limit.is_window and is_certain and is_known
 
 
 def _count(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:

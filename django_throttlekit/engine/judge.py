@@ -5,6 +5,7 @@ afterwards, by `shown`, and cannot change that.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from django_throttlekit.core.decision import UNLIMITED, Decision
 from django_throttlekit.core.types import NEVER, Algorithm, Charge, Reading
@@ -45,6 +46,7 @@ def judge(planned: Planned, result: Result, earlier: Outcome = NO_OUTCOME) -> Ou
             refusal = violation
     passed = earlier.uncounted
     if refusal:
+        refusal = _with_bans(refusal, applied, result)
         decision, violations = refusal.decision, (refusal,)
     else:
         if violations:
@@ -179,6 +181,24 @@ def _violation(
             wait = max(wait, status.wait)
     decision = _decision(worst, wait)
     return Violation(kind, worst.charge.subject, decision, owner(worst, applied), None, tuple(seen))
+
+
+def _with_bans(refusal: Violation, applied: Sequence[Applied], result: Result) -> Violation:
+    """Add the bans that a refusal starts. Its wait then lasts as long as they do."""
+    banning = tuple(
+        one
+        for status in refusal.over
+        if (one := owner(status, applied)).ban and status.charge.limit.is_window
+        # A refusal in an outage, or for requests that are still in flight, may be wrong.
+        if not (status.reading.only_pending or (result.source and result.source.degraded))
+    )
+    if not banning:
+        return refusal
+    decision = refusal.decision
+    if decision.retry_after is not None:
+        wait = max(decision.retry_after, *(one.ban / 1000 for one in banning))
+        decision = replace(decision, retry_after=wait)
+    return refusal._replace(decision=decision, banning=banning)
 
 
 def _stays_spent(status: LimitStatus, applied: Sequence[Applied]) -> bool:

@@ -33,6 +33,7 @@ class Applied(Record):
     untimed: bool = False  # it has `max_wait`, and nothing says how long the request has waited
     failed: bool = False  # the callable that gives its rates failed
     refused_as: Kind | None = None  # the request has waited too long, or its cost cannot be told
+    ban: int = 0  # the length of its ban, if it has one and this subject may be banned
 
     @property
     def soft(self) -> bool:
@@ -76,6 +77,7 @@ class Violation(Record):
     applied: Applied | None = None  # None for a block where no policy applies
     rule: Rule | None = None  # the block
     over: tuple[LimitStatus, ...] = ()  # the limits, with the longest wait first
+    banning: tuple[Applied, ...] = ()  # the policies that ban their subjects for it
 
     @property
     def refuses(self) -> bool:

@@ -133,6 +133,8 @@ def _apply(
         one.limits = policy.compiler.with_overage(one.limits, one.plan.overage)
     if bound.bans and caller.is_embedded():  # or any page could get its readers banned
         one.limits = tuple(limit for limit in one.limits if not limit.is_window)
+    elif bound.bans and (caller.client.is_visitor or one.subject.startswith("user:")):
+        one.ban = policy.parsed["ban"]
     if bound.sheds:
         one.untimed = (waited := caller.waited()) is None
         one.refused_as = "shed" if may_shed and (waited or 0) > policy.parsed["max_wait"] else None

@@ -118,6 +118,11 @@ class ClientAddress:
     via_trusted_proxy: bool = False  # the request came from a proxy that the project has declared
     is_proxy: bool = False  # the address is that proxy's own, or may be a CDN's
 
+    @property
+    def is_visitor(self) -> bool:
+        """Whether a ban on the address would hit this client, and no proxy's other visitors."""
+        return self.itself and not (self.shared or self.is_proxy)
+
 
 NOBODY = ClientAddress()
 

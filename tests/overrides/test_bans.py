@@ -61,6 +61,11 @@ def test_lifting_a_ban_resets_its_counter(probe, visit, lift):
     assert (visit(), probe()) == (200, [404, 404, 429])
 
 
+def test_the_refusal_that_starts_a_ban_tells_its_length(probe, client):
+    probe(2)
+    assert client.get("/.env", REMOTE_ADDR=SCANNER)["Retry-After"] == "86400"
+
+
 def test_a_network_and_a_user_can_be_banned(configure, probe, visit, client, admin_user):
     configure(probes={**PROBES, "key": "ip/24"})
     probe()
