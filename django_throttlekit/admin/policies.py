@@ -15,7 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from django_throttlekit.admin.editing import EditPage, shown_by
 from django_throttlekit.admin.policy_form import PolicyForm, stamp
 from django_throttlekit.audit import totals_report
-from django_throttlekit.models import Override, StoredPolicy
+from django_throttlekit.models import Override, PolicySwitch, StoredPolicy
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.editing import listing, policy_edits, sentences
 from django_throttlekit.policies.editing.policy_fields import changes, counts_afresh
@@ -71,7 +71,12 @@ def _history(name: str) -> list[LogEntry]:
     named = entries.filter(object_repr=name).values_list("object_id", "object_repr")
     rows = {pk for pk, logged_name in named if logged_name == name}
     rows.update(map(str, StoredPolicy.objects.filter(name=name).values_list("pk", flat=True)))
-    return list(entries.filter(object_id__in=rows).select_related("user").order_by("pk"))
+    history = list(entries.filter(object_id__in=rows).select_related("user").order_by("pk"))
+    on, off = gettext("Switched on from a shell."), gettext("Switched off from a shell.")
+    for switch in PolicySwitch.objects.filter(policy=name).order_by("pk"):
+        message = on if switch.enabled else off
+        history.append(LogEntry(action_time=switch.created_at, change_message=message))
+    return sorted(history, key=lambda entry: entry.action_time)
 
 
 def _fieldsets() -> list[Any]:

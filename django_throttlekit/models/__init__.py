@@ -3,7 +3,7 @@
 from django_throttlekit.models.audit import Client, Dashboard, Denial, Explanation
 from django_throttlekit.models.ledger import LedgerMark, QuotaGrant, QuotaNotice, QuotaUsage
 from django_throttlekit.models.overrides import Override
-from django_throttlekit.models.policies import StoredPolicy
+from django_throttlekit.models.policies import PolicySwitch, StoredPolicy
 from django_throttlekit.models.totals import DenialSummary, PolicyTotal
 from django_throttlekit.models.workers import Counter, Host, Revision
 
@@ -17,6 +17,7 @@ __all__ = [
     "Host",
     "LedgerMark",
     "Override",
+    "PolicySwitch",
     "PolicyTotal",
     "QuotaGrant",
     "QuotaNotice",

@@ -71,3 +71,19 @@ class StoredPolicy(models.Model):
                 value = row.options.get(field.name)
                 setattr(self, field.name, field.get_default() if value is None else value)
         self.removed = [option for option, value in row.options.items() if value is None] or None
+
+
+class PolicySwitch(models.Model):
+    """A use of the command `disable` or `enable`. The admin's own log cannot do without a user."""
+
+    policy = ExactCharField(max_length=200)
+    enabled = models.BooleanField()
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    objects: ClassVar[PrimaryManager["PolicySwitch"]] = PrimaryManager()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.policy

@@ -579,3 +579,13 @@ def test_any_callable_that_fails_to_give_rates_is_reported_for_a_while(
     assert (words in note, "secret" in note) == (True, False)
     clock.ms += failures.LATELY
     assert listed("site")["state"] == "enforced"
+
+
+def test_the_history_includes_commands(edit, admin_client):
+    for command in "disable", "enable":
+        call_command("throttlekit", command, "site")
+    told = "Switched off from a shell.", "Switched on from a shell."
+    assert all(sentence in edit("site").page.text for sentence in told)
+    edit("site").save(cost="2")
+    page = admin_client.get(f"{LIST}{StoredPolicy.objects.get().pk}/history/").text
+    assert page.index(told[0]) < page.index(told[1]) < page.index("Cost: added 2.")

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_throttlekit.errors import ConfigError, shown, unknown
-from django_throttlekit.models import Override, StoredPolicy
+from django_throttlekit.models import Override, PolicySwitch, StoredPolicy
 from django_throttlekit.policies.editing import lint, listing, policy_text, sentences
 from django_throttlekit.policies.editing.policy_fields import Field, fields
 from django_throttlekit.policies.editing.policy_text import same
@@ -125,6 +125,7 @@ def save(stored: StoredPolicy, before: Row, after: Row) -> int:
     stored.save()
     if before.name == after.name or listing.bases(before.name):
         return 0
+    PolicySwitch.objects.filter(policy=before.name).update(policy=after.name)
     followers = list(Override.objects.filter(policy=before.name))
     for override in followers:
         override.policy = after.name
@@ -139,6 +140,7 @@ def switch(name: str, enabled: bool) -> bool:
         if stored.enabled == enabled:
             return False
         sentences.cut_short(stored.row(), stored.row()._replace(enabled=enabled))
+        PolicySwitch.objects.create(policy=name, enabled=enabled)
         stored.enabled = enabled
         if enabled and not stored.row().options:
             stored.delete()
