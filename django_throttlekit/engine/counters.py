@@ -126,10 +126,10 @@ def usage(runtime: Runtime, caller: Caller, binding: Binding) -> list[Usage]:
     if result.source and result.source.contended and not all(r.balance for r in result.readings):
         raise TimeoutError("The store is too contended to say what has been used. Try again.")
     _note_upgrades(runtime, binding, result)
-    return list(map(partial(_usage, runtime), result.charges, result.readings))
+    return list(map(partial(usage_of, runtime), result.charges, result.readings))
 
 
-def _usage(runtime: Runtime, each: Charge, reading: Reading) -> Usage:
+def usage_of(runtime: Runtime, each: Charge, reading: Reading) -> Usage:
     limit, reset_at = each.limit, reading.reset / 1000
     rate = str(Rate(limit.quota, limit.window))
     if not (balance := reading.balance):

@@ -62,7 +62,7 @@ class Migration(migrations.Migration):
                     ("flagged", "Flagged for the view"),
                     ("shed", "Shed"),
                     ("invalid", "Cost unreadable"),
-                    ("unavailable", "Store down"),
+                    ("unavailable", "Unavailable"),
                 ],
                 max_length=16,
                 verbose_name="outcome",

@@ -19,7 +19,7 @@ class Denial(models.Model):
         FLAGGED = "flagged", _("Flagged for the view")
         SHED = "shed", _("Shed")
         INVALID = "invalid", _("Cost unreadable")
-        UNAVAILABLE = "unavailable", _("Store down")
+        UNAVAILABLE = "unavailable", _("Unavailable")
 
     policy = ExactCharField(_("policy"), max_length=200)
     subject = ExactCharField(_("subject"), max_length=200)

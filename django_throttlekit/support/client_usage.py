@@ -107,7 +107,7 @@ def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
             # A policy's limit of zero is over for everybody, so it counts only for those whom it
             # has denied. A plan's is the subject's own.
             met = counter.certain and (status.capacity or lookup.denial or lookup.policy.plan)
-            figures = counters._usage(runtime, status.charge, reading)
+            figures = counters.usage_of(runtime, status.charge, reading)
             over = bool(reading.over and (met or penalised))
             yield LimitUsage(
                 policy=lookup.policy,
