@@ -1,10 +1,11 @@
-"""What a quota adds to a warm request, what the ledger writes, and how well waiting paces."""
+"""What a quota adds to a warm request, what the ledger costs, and how well waiting paces."""
 
 import asyncio
 import time
 from contextlib import contextmanager
 from ipaddress import ip_address
 from itertools import cycle, islice
+from statistics import median
 from unittest import mock
 
 from asgiref.sync import iscoroutinefunction
@@ -115,6 +116,49 @@ def writes(redis, seconds=3, ticks=30):
     table(["Active subjects", "Requests a second", "Rows written a second"], *rows)
 
 
+def opening(redis, subjects=60):
+    """The first request of a period, which reads the ledger, for a new customer and an old one."""
+    from django_throttlekit import Policy, limiter
+    from django_throttlekit.core.clock import moment, now
+    from django_throttlekit.core.rates import DAY
+    from django_throttlekit.models import QuotaGrant, QuotaUsage
+    from django_throttlekit.policies.subjects import opaque
+    from django_throttlekit.quotas.credit import FOREVER
+
+    policy, histories = Policy("prepaid", "0/month"), [(100, 12), (1000, 36)]
+    for grants, months in histories:
+        for number in range(subjects):
+            whose = {"policy": "prepaid", "subject": opaque(f"{grants}-{number}")}
+            whose["keep_until"] = moment(FOREVER)
+            QuotaGrant.objects.bulk_create(
+                QuotaGrant(**whose, amount=100, lasting=True, created_at=moment(now() - n * DAY))
+                for n in range(grants)
+            )
+            starts = [now() - 30 * DAY * n for n in range(2, months + 2)]
+            QuotaUsage.objects.bulk_create(
+                QuotaUsage(
+                    **whose,
+                    starts_at=moment(start),
+                    ends_at=moment(start + 30 * DAY),
+                    used=50,
+                    lasting_spent=50,
+                )
+                for start in starts
+            )
+    took = {history: [] for history in histories}
+    with configured(redis):
+        limiter.hit(policy, "warm-up")
+        for number in range(subjects):
+            for grants, months in histories:
+                started = time.perf_counter()
+                decision = limiter.hit(policy, f"{grants}-{number}")
+                took[grants, months].append((time.perf_counter() - started) * 1e6)
+                assert decision.remaining == 100 * grants - 50 * months - 1
+    new, old = (median(took[history]) for history in histories)
+    head = "100 grants, 1 year of rows, µs", "1,000 grants, 3 years", "Ratio"
+    table(["Cold request", *head], ["The first of a period", new, old, f"{old / new:.2f}"])
+
+
 def paces(redis):
     rows = []
     for store, cache in ("Redis", redis.cache()), ("Embedded", LOCMEM):
@@ -131,4 +175,5 @@ if __name__ == "__main__":
     with project() as server:
         warm(server)
         writes(server)
+        opening(server)
         paces(server)

@@ -29,6 +29,15 @@ def pauses_between_requests() -> bool:
     return "AWS_LAMBDA_FUNCTION_NAME" in os.environ or not getattr(uwsgi, "has_threads", True)
 
 
+def ends_without_warning() -> bool:
+    """Whether this is a daemon of `multiprocessing`, such as a pool's, which is simply killed."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    process = multiprocessing.current_process() if multiprocessing else None
+    # Celery's workers are daemons too, but are of another class, and are told when to stop.
+    is_standard = type(process).__module__.startswith("multiprocessing.")
+    return bool(process and is_standard and process.daemon)
+
+
 def at_pool_exit(job: Callable[[], None]) -> None:
     """A multiprocessing worker ends with `os._exit`, and runs only these finalizers before."""
     if multiprocessing := sys.modules.get("multiprocessing.util"):

@@ -184,14 +184,14 @@ class Unwritten:
                 for row_key in row_keys
             }
 
-    def cut(self, *, everything: bool = False) -> list[Batch]:
-        """Put waiting entries into new batches, and give those.
+    def cut(self, *, everything: bool = False) -> None:
+        """Put waiting entries into new batches.
 
         Short of `everything`, entries go on gathering for a row that an earlier batch waits for.
         """
         # A signal's handler may call this on the very thread that holds the lock.
         if not self._lock.acquire(timeout=_LOCK_WAIT):
-            return []
+            return
         try:
             self._sort()
             held = set() if everything else {key for b in self.batches for key in b.entries}
@@ -201,7 +201,6 @@ class Unwritten:
                 entries = {row_key: self._entries.pop(row_key) for row_key in row_keys}
                 new.append(Batch(self.worker, self._last_number, entries))
             self.batches = [*self.batches, *new]
-            return new
         finally:
             self._lock.release()
 

@@ -101,6 +101,10 @@ class InlineLedger(Ledger):
         changed, _ = self._commit(Batch(uuid.uuid4(), 1, entries))
         self._traces.adjusted += map(rows.charge_of, changed)
 
+    @property
+    def must_wake(self) -> bool:
+        return False
+
     def wake(self) -> None:
         """A test has one host, and so nothing to learn from others."""
 

@@ -17,6 +17,7 @@ from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.quotas import KEEP_GRANT, merged
 from django_throttlekit.core.types import Balance, Charge, Op
+from django_throttlekit.errors import log_seldom
 from django_throttlekit.quotas import credit, rows, thresholds
 from django_throttlekit.quotas.entries import (
     Batch,
@@ -27,6 +28,7 @@ from django_throttlekit.quotas.entries import (
     in_period,
 )
 from django_throttlekit.quotas.reader import Reader
+from django_throttlekit.quotas.spool import Spool
 from django_throttlekit.quotas.sync import Sync
 from django_throttlekit.runtime.database import UNUSABLE, model, session, writing
 from django_throttlekit.signals import threshold_reached
@@ -43,11 +45,15 @@ class Ledger:
     refusals: tuple[type[Exception], ...] = UNUSABLE  # how the database says that it is unusable
 
     def __init__(
-        self, stores: Failover, namespace: str = "", write_now: Callable[[], None] = lambda: None
+        self,
+        stores: Failover,
+        namespace: str = "",
+        write_now: Callable[[], None] = lambda: None,
+        spool: Spool | None = None,
     ) -> None:
         """`namespace` keeps its rows apart. `write_now` asks for a flush, and waits a moment."""
         self._stores, self._suffix = stores, namespace and f"@{namespace}"
-        self._write_now = write_now
+        self._write_now, self._spool = write_now, spool
         self._has_tables = apps.is_installed("django_throttlekit")
         self._unwritten = Unwritten(self._row_key)
         self._worker = self._unwritten.worker
@@ -55,7 +61,6 @@ class Ledger:
         self._announcer = thresholds.Announcer()
         self._sync = Sync(stores, self._raise)
         self._sweep = Periodic(self._look_for_thresholds, SWEEP)
-        self._has_woken = False
 
     # For the engine
 
@@ -98,15 +103,13 @@ class Ledger:
         self.add(record, -amount)
 
     def wake(self) -> None:
-        """After idling, and before a request is decided: learn what other hosts have written."""
-        self._has_woken = True
+        """After idling, and before a request is decided: bring the store what it has missed."""
         if self._has_tables:
-            self._sync.hurry()
+            self._sync.wake()
 
     @property
     def must_wake(self) -> bool:
-        """Whether this is the process's first quota, or another request is waking the ledger."""
-        return not self._has_woken or bool(self._sync.hurrying)
+        return self._has_tables and self._sync.must_wake
 
     def complete(self, op: Op, charges: Sequence[Charge], result: Result) -> Result:
         """Run a call again, with what the ledger knows of its quotas. It blocks."""
@@ -281,14 +284,37 @@ class Ledger:
     def flush(self) -> None:
         try:
             # Nothing new is cut while an earlier batch fails, so that entries go on merging.
-            for batch in self._unwritten.batches:
+            earlier = self._unwritten.batches
+            for batch in earlier:
                 self._write(batch)
-            self._unwritten.drop_written()
-            for batch in self._unwritten.cut():
-                self._write(batch)
+            self._unwritten.cut()
+            for batch in self._unwritten.batches:  # with those that `save` has cut meanwhile
+                if batch not in earlier:
+                    self._write(batch)
         finally:
             self._unwritten.drop_written()
             self._announce()
+
+    def save(self) -> bool:
+        """Put what is unwritten on disk, since the process may end. False if nothing is owed."""
+        self._unwritten.cut(everything=True)
+        batches = self._unwritten.batches
+        owed = [b for b in batches if any(entry.deserves_row for entry in b.entries.values())]
+        try:
+            for batch in owed:
+                if self._spool:
+                    self._spool.save(batch)
+                    if not batch.entries:  # the writer has been quicker
+                        self._spool.discard(batch)
+        except OSError as error:
+            log_seldom("spool", "Unwritten quota use cannot be saved in STATE_DIR (%r).", error)
+        return bool(owed)
+
+    def write_left_behind(self) -> None:
+        """Write the batches that other processes of this host have saved."""
+        for batch in self._spool.left_behind() if self._spool else ():
+            self._write(batch)
+        self._announce()
 
     def poll(self) -> None:
         """Look for what other workers have written, if that is due."""
@@ -307,6 +333,8 @@ class Ledger:
             self._raise(changed)
         finally:
             batch.entries = {row_key: batch.entries[row_key] for row_key in waiting}
+            if self._spool and not waiting:
+                self._spool.discard(batch)
 
     def _commit(self, batch: Batch) -> tuple[list[QuotaUsage], set[RowKey]]:
         """Gives the rows to raise the store to, and the keys of those that must wait."""

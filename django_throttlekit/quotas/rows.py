@@ -265,9 +265,8 @@ def claim(usages: Any, batch: Batch) -> set[RowKey]:
         return set(batch.entries)
     if not (own := marks.select_for_update().filter(worker=_own_mark(batch)).first()):
         return set()
-    waiting = {RowKey(*row_key) for row_key in own.waiting}
     marks.filter(pk=own.pk).update(waiting=[])
-    return waiting
+    return {RowKey(*row_key) for row_key in own.waiting}
 
 
 def postpone(usages: Any, batch: Batch, row_keys: Collection[RowKey]) -> None:

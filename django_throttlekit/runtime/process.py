@@ -19,6 +19,7 @@ from django_throttlekit.core.lazy import Lazy
 from django_throttlekit.overrides import bans
 from django_throttlekit.policies.addresses import Addressing
 from django_throttlekit.quotas import rows
+from django_throttlekit.quotas.spool import Spool
 from django_throttlekit.runtime.hosts import HostTrace
 from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader, PollingLoader
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from django_throttlekit.quotas.ledger import Ledger
 
 PRUNE = 3600.0  # seconds between prunings of each table
+FOLLOW, LOOK_FOR_FILES = 0.4, 2.0  # seconds between looks at the ledger's cursor, and at STATE_DIR
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,10 +98,17 @@ def in_production(config: Config) -> Runtime:
     loader = PollingLoader(config.policies, stores, on_poll=metrics.look_for_provider)
     totals = Totals(config.audit_days, due_now=lambda: writer.stopping or not loader.in_use)
     banned = bans.Bans(loader.announce)
+    spool = Spool(config.state_dir)
+
+    def write_left_behind() -> None:
+        if spool.has_files():
+            lazy_ledger.get().write_left_behind()
+
     writer: BackgroundWriter = BackgroundWriter(
         [banned, audit, totals],
         in_use=lambda: loader.in_use,
         chores=[
+            Periodic(write_left_behind, LOOK_FOR_FILES),
             Periodic(audit.prune, PRUNE),
             Periodic(rows.prune, PRUNE),
             Periodic(totals.prune, PRUNE),
@@ -112,17 +121,18 @@ def in_production(config: Config) -> Runtime:
     def load_ledger() -> "Ledger":
         from django_throttlekit.quotas.ledger import Ledger
 
-        ledger = Ledger(stores, write_now=lambda: writer.write_now(in_request=False))
-        writer.add(ledger, ledger.poll)
+        ledger = Ledger(stores, write_now=lambda: writer.write_now(in_request=False), spool=spool)
+        writer.add(ledger, Periodic(ledger.poll, FOLLOW), ledger.save)
         return ledger
 
+    lazy_ledger = Lazy(load_ledger)
     return Runtime(
         config=config,
         addressing=addressing,
         stores=stores,
         loader=loader,
         audit=audit,
-        lazy_ledger=Lazy(load_ledger),
+        lazy_ledger=lazy_ledger,
         totals=totals,
         keys=KeyWatch(),
         bans=banned,

@@ -7,13 +7,15 @@ from typing import Protocol
 
 from django.db import NotSupportedError
 
-from django_throttlekit.compat.servers import pauses_between_requests
+from django_throttlekit.compat.servers import ends_without_warning, pauses_between_requests
 from django_throttlekit.core.background import Runner
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.runtime import shutdown
 from django_throttlekit.runtime.database import UNUSABLE, using_host_lock
 
 INTERVAL, URGENT, DRAIN = 0.5, 0.2, 10.0  # seconds
+URGENT_IN_POOL = 2.0  # no client waits for a pool's worker, and no later call may come
+_PAUSE = 0.1  # seconds between a stopping process's tries at a database that refuses
 # The seconds that a write waits for another worker's connection to close. It is long, because on
 # a locked table, going ahead would only add a connection that waits.
 LOCK_WAIT, URGENT_LOCK_WAIT = 30.0, 1.0
@@ -70,7 +72,9 @@ class BackgroundWriter(Writer):
     ) -> None:
         """`chores`, such as pruning, wait until the worker is `in_use`."""
         super().__init__(buffers)
-        self.urgent = pauses_between_requests()
+        self._in_pool = ends_without_warning()
+        self.urgent = self._in_pool or pauses_between_requests()
+        self._save: Callable[[], bool] = lambda: False
         self._in_use = in_use
         self._chores = list(chores)
         self.thread = Runner("writer", INTERVAL, self.write)
@@ -81,34 +85,52 @@ class BackgroundWriter(Writer):
         if self.thread.start():
             shutdown.watch_pool_worker()
 
-    def add(self, buffer: Buffer, chore: Callable[[], None]) -> None:
-        """Take on a buffer that was built later. It is written first."""
+    def add(self, buffer: Buffer, chore: Callable[[], None], save: Callable[[], bool]) -> None:
+        """Take on the ledger, which is built later, and is written first.
+
+        `save` puts its figures on disk, and says whether there were any.
+        """
         self.buffers, self._chores = [buffer, *self.buffers], [chore, *self._chores]
+        self._save = save
 
     def write(self) -> None:
         with self._writing, using_host_lock(lambda: URGENT_LOCK_WAIT if self.urgent else LOCK_WAIT):
             started = time.monotonic()
             written = [_attempt(buffer.flush, buffer.name) for buffer in self.buffers]
             refused = not all(written) and time.monotonic() - started < LOCKED
-            for chore in self._chores if self._in_use() else ():
-                _attempt(chore, "Changes that tidy our tables")
+            for chore in self._chores:
+                if self._in_use() and not self.stopping:
+                    _attempt(chore, "Changes that tidy our tables")
         self._failures += refused
 
     def write_now(self, in_request: bool) -> None:
-        self._wait(URGENT)
+        written = self._wait(URGENT_IN_POOL if self._in_pool else URGENT)
+        if not written and (self.stopping or self._in_pool):
+            self._save()
 
     def drain(self) -> None:
-        # From now on, the process may be killed as soon as a request has been answered.
-        self.urgent = self.stopping = True
-        if not self._wait(DRAIN):
-            log_seldom("drain", "The process stops with figures that are not written.")
+        self._finish(persist=not self.stopping)
 
     def close(self) -> None:
-        self.drain()
+        self._finish(persist=False)
         self.thread.stop()
 
+    def _finish(self, persist: bool) -> None:
+        """Save the bill, and write all. With `persist`, the bill outwaits a short outage."""
+        # From now on, the process may be killed as soon as a request has been answered.
+        self.urgent = self.stopping = True
+        deadline = time.monotonic() + DRAIN
+        self._save()
+        while not self._wait(deadline - time.monotonic()):
+            is_owed = self._save()
+            if not (is_owed and persist and time.monotonic() < deadline):
+                note = " Its quota use waits in STATE_DIR for another worker." if is_owed else ""
+                log_seldom("drain", "The process stops with figures that are not written.%s", note)
+                return
+            time.sleep(_PAUSE)
+
     def _wait(self, seconds: float) -> bool:
-        """Wait until all is written. False if it is not."""
+        """Wait until all is written. False if the time runs out, or the database refuses."""
         deadline, give_up = time.monotonic() + seconds, self._failures + 2
         while self.thread.running and self.pending:
             if self._failures >= give_up or time.monotonic() > deadline:

@@ -12,7 +12,7 @@ from tests.support.programs import need
 from tests.support.servers import wait_for
 from tests.support.site import ROOT, Site
 
-RELEASED = "1baa5c1"
+RELEASED, WITH_LEDGER = "1baa5c1", "7804806"
 POLICIES = {
     "window": {"rate": "5/h", "paths": ["/ok/"]},
     "quota": {"rate": "5/month", "paths": ["/async/"]},
@@ -30,9 +30,8 @@ ROWS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    command = [need("git"), "archive", RELEASED, "django_throttlekit"]
+def checkout(commit, tmp_path_factory):
+    command = [need("git"), "archive", commit, "django_throttlekit"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("This clone lacks the release.")
@@ -40,6 +39,11 @@ def released(tmp_path_factory):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(target, filter="data")
     return target
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return checkout(RELEASED, tmp_path_factory)
 
 
 class Upgraded(Site):
@@ -72,3 +76,51 @@ def test_counters_policies_overrides_and_denials_are_kept(request, released, sto
         assert int(site.request("/api/", **client).headers["Retry-After"]) > 3000
         assert site.request("/ok/", "198.51.100.1").status == 403
         wait_for(lambda: site.query("SELECT used FROM django_throttlekit_quotausage") == [(5,)])
+
+
+PLAN = """
+from datetime import date, timedelta
+from django_throttlekit import Plan, Policy, limiter
+plan = Plan("10/month", renews=date.today() - timedelta(3))
+api = Policy("api", plan=lambda subject: plan)
+"""
+
+
+@pytest.mark.parametrize("store", ["embedded", "django-redis"])
+def test_rows_grants_and_references_are_kept_and_old_workers_go_on_billing(
+    request, tmp_path_factory, store
+):
+    site, old = Upgraded(**caches(store, request)), checkout(WITH_LEDGER, tmp_path_factory)
+
+    def run(code, lines):
+        site.code = code
+        return site.shell(PLAN + lines)
+
+    try:
+        site.code = old
+        site.manage("migrate", "django_throttlekit")
+        run(
+            old,
+            "for key in 'a', 'b':\n"
+            "    limiter.grant(api, key, 20, reference='inv-1'); limiter.hit(api, key, 15)",
+        )
+        site.code = ROOT
+        site.manage("migrate", "django_throttlekit")
+        assert site.query(
+            "SELECT DISTINCT julianday(keep_until) - julianday(ends_at) "
+            "FROM django_throttlekit_quotausage"
+        ) == [(90,)]
+        still_running = "limiter.grant(api, 'c', 5, reference='inv-1'); limiter.hit(api, 'c', 12)"
+        run(old, still_running)
+        upgraded = (
+            "print([limiter.hit(api, key).remaining for key in 'acd'])\n"
+            "print(limiter.grant(api, 'a', 20, reference='inv-1'), limiter.revoke(api, 'c', 'inv-1'))\n"
+            "plan = Plan('10/month', renews=date.today() - timedelta(1))\n"
+            "print(limiter.usage(api, 'b')[0].credit)"
+        )
+        assert run(ROOT, upgraded).splitlines() == ["[14, 2, 9]", "False 2", "15"]
+        assert run(old, "print([limiter.hit(api, key).remaining for key in 'ad'])") == "[13, 8]"
+        used = site.query("SELECT used FROM django_throttlekit_quotausage WHERE used ORDER BY id")
+        assert used == [(17,), (15,), (13,), (2,)]
+    finally:
+        site.__exit__()

@@ -1,12 +1,13 @@
 """A quota is never lost, on any store. These run with production's threads."""
 
 import time
+from threading import get_ident
 
 import pytest
 from django.core.cache import cache
 from django.db import connection
 
-from django_throttlekit import Policy, RateLimited, limiter, ratelimit
+from django_throttlekit import Plan, Policy, RateLimited, limiter, ratelimit
 from django_throttlekit.models import QuotaUsage
 from django_throttlekit.runtime import testparts
 from django_throttlekit.runtime.lifetime import current_runtime, discard_runtime
@@ -181,6 +182,27 @@ def test_use_that_a_store_counts_unaware_of_an_earlier_reset_is_not_taken_for_ol
     assert (QuotaUsage.objects.get().used_since_reset, served()) == (20, 0)
 
 
+def test_a_redis_that_restarts_from_a_snapshot_reopens_no_quota(own_redis):
+    assert (served(2), billed()) == (2, 2)
+    own_redis.call("SAVE")
+    assert (served(), billed()) == (18, 20)
+    with own_redis.stopped():
+        assert served() == 0
+    recovered()
+    assert (limiter.usage(MONTH, "a")[0].used, served()) == (20, 0)
+
+
+def test_credit_and_a_revocation_hold_in_an_outage_and_after_a_flush(own_redis):
+    limiter.grant(MONTH, "a", 10, reference="a", lasting=True)
+    assert served(22) == 22
+    with own_redis.stopped():
+        assert served(3) == 3
+        assert limiter.revoke(MONTH, "a", "a") == 5
+        assert served() == 0
+    recovered()
+    assert (served(), billed()) == (0, 25)
+
+
 def test_usage_comes_from_the_ledger_while_the_store_is_too_contended(own_redis, monkeypatch):
     def busy(*args):
         raise Busy
@@ -189,6 +211,8 @@ def test_usage_comes_from_the_ledger_while_the_store_is_too_contended(own_redis,
     monkeypatch.setattr(current_runtime().stores.primary.store, "run", busy)
     [usage] = limiter.usage(MONTH, "a")
     assert (usage.used, usage.remaining, usage.limit) == (5, 15, 20)
+    with pytest.raises(TimeoutError, match="too contended"):
+        limiter.usage(Policy("window", "20/min"), "a")
 
 
 def test_a_process_that_ends_goes_ahead_of_a_worker_that_is_frozen_with_the_host_lock(postgres):
@@ -205,3 +229,18 @@ def test_a_process_that_ends_goes_ahead_of_a_worker_that_is_frozen_with_the_host
         assert site.shell("print([row.used for row in QuotaUsage.objects.all()])") == "[5]"
     finally:
         site.__exit__()
+
+
+def test_a_warm_request_with_credit_makes_one_store_call_and_no_query(
+    own_redis, django_assert_num_queries, monkeypatch
+):
+    policy = Policy("prepaid", plan=lambda subject: Plan("0/month", overage=5))
+    limiter.grant(policy, "a", 5, lasting=True)
+    assert limiter.hit(policy, "a")
+    store, calls = current_runtime().stores.primary.store, []
+    run = store.run
+    monkeypatch.setattr(store, "run", lambda *call: calls.append(get_ident()) or run(*call))
+    monkeypatch.setattr(current_runtime().ledger, "_read", None)
+    with django_assert_num_queries(0):
+        assert all(limiter.hit(policy, "a") for _ in range(9))
+    assert calls.count(get_ident()) == 9

@@ -23,12 +23,14 @@ from django_throttlekit.quotas import entries, reader, rows, sync
 from django_throttlekit.quotas import ledger as ledger_module
 from django_throttlekit.quotas.entries import ChargeRecord
 from django_throttlekit.quotas.ledger import Ledger
+from django_throttlekit.quotas.spool import Spool
 from django_throttlekit.quotas.thresholds import Announcer
 from django_throttlekit.runtime.database import writing
 from django_throttlekit.runtime.lifetime import current_runtime, ready_runtime
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.signals import threshold_reached
 from django_throttlekit.stores.failover.failover import Failover
+from django_throttlekit.stores.host_lock import host_lock
 from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.testing import isolated
 from tests.support.mariadb import mariadb  # noqa: F401 (a fixture)
@@ -55,9 +57,9 @@ def charge(subject="user:1", cost=1, limit=QUOTA, renews=None):
 class Worker:
     """A ledger, and the engine's way of calling it."""
 
-    def __init__(self, store=None, *, of=None):
+    def __init__(self, store=None, *, of=None, state_dir=None):
         self.stores = of.stores if of else Failover([store], "local", meter=Metrics())
-        self.ledger = of.ledger if of else Ledger(self.stores)
+        self.ledger = of.ledger if of else Ledger(self.stores, spool=state_dir and Spool(state_dir))
 
     def ask(self, op, asked):
         result = self.stores.run(op, [asked])
@@ -316,6 +318,130 @@ def test_a_host_that_is_alone_reads_none_of_its_own_writes_back(one, other, monk
     assert other.balance().used == 3
 
 
+def test_a_store_that_is_rolled_back_to_a_snapshot_is_raised_before_it_judges(one, memory, clock):
+    one.ledger.wake()
+    one.spend(1)
+    one.write()
+    snapshot = dict(memory.counters)
+    one.spend(9)
+    one.write()
+    clock.advance(3600)
+    one.ledger.poll()
+    memory.counters = snapshot
+    new = Worker(memory)
+    new.ledger.wake()
+    assert (new.balance().used, new.spend()) == (10, 0)
+
+
+def test_a_new_worker_reads_none_of_the_rows_that_its_store_has_followed(one, memory, clock):
+    one.spend(3)
+    one.ledger.reset([charge()])
+    one.write()
+    for _ in range(2):
+        clock.advance(3600)
+        one.ledger.poll()
+    clock.advance(2)
+    for new in Worker(memory), Worker(MemoryStore()):
+        new.stores.restore = None
+        new.ledger.poll()
+
+
+@contextmanager
+def row_locked(subject):
+    """Hold a row in a transaction on another connection."""
+    locked, release = threading.Event(), threading.Event()
+
+    def hold():
+        with transaction.atomic(ALIAS):
+            QuotaUsage.objects.select_for_update().get(pk=pk)
+            locked.set()
+            release.wait(20)
+        connections[ALIAS].close()
+
+    pk = QuotaUsage.objects.get(subject=subject).pk
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(hold)
+        assert locked.wait(20)
+        try:
+            yield
+        finally:
+            release.set()
+
+
+@pytest.mark.parametrize("migrated", ["postgres", "mariadb"], indirect=True)
+def test_a_locked_row_holds_up_no_other_and_no_grant_and_is_billed_once(database, memory, tmp_path):
+    stopping, next_one = Worker(memory, state_dir=tmp_path), Worker(memory, state_dir=tmp_path)
+    stopping.spend()
+    stopping.write()
+    with row_locked("user:1"):
+        for _ in range(2):
+            stopping.spend(2)
+            stopping.spend(3, subject="user:2")
+            stopping.ledger.flush()
+        assert stopping.ledger.grant(charge(), 5, "a")
+        assert stopping.ledger.revoke(QuotaGrant.objects.get(), charge()) == 5
+        assert stopping.ledger.save()
+        next_one.ledger.write_left_behind()
+        assert bill() == [(1,), (6,)]
+    next_one.ledger.write_left_behind()
+    assert (bill(), list(tmp_path.iterdir())) == ([(5,), (6,)], [])
+    stopping.write()
+    assert bill() == [(5,), (6,)]
+
+
+def test_what_a_stopping_worker_has_saved_is_billed_once_by_whoever_comes_first(
+    database, memory, tmp_path, notices
+):
+    stopping, next_one = Worker(memory, state_dir=tmp_path), Worker(memory, state_dir=tmp_path)
+    assert not stopping.ledger.save()
+    for times in 4, 3:
+        stopping.spend(times)
+        assert stopping.ledger.save()
+    files = {path: path.read_text() for path in tmp_path.iterdir()}
+    for _ in range(2):
+        for path, text in files.items():
+            path.write_text(text)
+        next_one.ledger.write_left_behind()
+        next_one.write()
+    stopping.write()
+    assert (bill("used", "rate"), list(tmp_path.iterdir())) == ([(7, "10/month")], [])
+    assert [notice[2] for notice in notices] == [0.7]
+
+
+@pytest.mark.parametrize("migrated", ["sqlite"], indirect=True)
+def test_files_that_are_older_than_marks_or_damaged_are_dropped_and_logged(
+    database, memory, tmp_path, clock, caplog
+):
+    stopping = Worker(memory, state_dir=tmp_path)
+    for _ in range(2):
+        stopping.spend()
+        stopping.ledger.save()
+    next(tmp_path.iterdir()).write_text("{")
+    clock.ms += rows.KEEP_MARK
+    Worker(memory, state_dir=tmp_path).ledger.write_left_behind()
+    assert (bill(), list(tmp_path.iterdir())) == ([], [])
+    assert "too old" in caplog.text
+    assert "damaged" in caplog.text
+
+
+def test_a_row_keeps_the_latest_rate_whichever_worker_writes_last(one, other, clock):
+    one.ledger.add(ChargeRecord(charge(), balance=Balance(1), at=clock.ms), 1)
+    lower = charge(limit=replace(QUOTA, quota=1, capacity=1))
+    other.ledger.add(ChargeRecord(lower, balance=Balance(2), at=clock.ms + 1), 1)
+    other.write()
+    one.write()
+    assert bill("used", "rate") == [(2, "1/month")]
+
+
+@pytest.mark.parametrize("migrated", ["postgres"], indirect=True)
+def test_a_read_of_the_ledger_waits_for_the_hosts_connection(one, database):
+    with ThreadPoolExecutor(1) as pool, host_lock(database.settings_dict, lambda: 1):
+        answer = pool.submit(one.balance)
+        with pytest.raises(TimeoutError):
+            answer.result(reader.LOCK_WAIT / 3)
+    assert answer.result() == Balance()
+
+
 def test_notices_outlive_the_worker_that_made_them(one, other, notices, monkeypatch):
     monkeypatch.setattr(one.ledger, "_announce", lambda: None)
     one.spend(10)
@@ -474,7 +600,8 @@ def test_waiting_figures_are_bounded_with_room_kept_for_accounts(monkeypatch, ca
     for kind in "ip", "user":
         for number in range(2000):
             unwritten.add(ChargeRecord(charge(f"{kind}:{number}"), balance=Balance()), 1)
-    [batch] = unwritten.cut()
+    unwritten.cut()
+    [batch] = unwritten.batches
     assert [row_key.subject[:2] for row_key in batch.entries] == ["ip"] * 5 + ["us"] * 5
     assert "some is lost" in caplog.text
 

@@ -72,3 +72,32 @@ def test_redis_opens_format_1(on_redis, clock, monkeypatch, case):
     key, _, state = FORMAT_1[case]
     on_redis.call("SET", f"tk:{key}", bytes.fromhex(state))
     assert remaining(case) == 7
+
+
+# A day's quota with a balance, as release 1.1 stored it: what was used, and what was granted.
+QUOTA_KEY = FORMAT_1["calendar", "cost 1"][0]
+WITH_BALANCE = {
+    (3, 0): "010038cb1ba3010000030000000000000000000000000000000000000000000000000000000000000000dc"
+    "a416a3010000",
+    (
+        12,
+        5,
+    ): "010038cb1ba30100000c0000000000000005000000000000000000000000000000000000000000000000dc"
+    "a416a3010000",
+}
+
+
+@pytest.mark.parametrize(("used", "granted"), WITH_BALANCE)
+@pytest.mark.parametrize("store", ["embedded", "redis"])
+def test_a_quota_with_a_balance_opens_whole(request, clock, monkeypatch, store, used, granted):
+    state = bytes.fromhex(WITH_BALANCE[used, granted])
+    if store == "redis":
+        server = request.getfixturevalue("on_redis")
+        monkeypatch.setattr(testparts, "scope", testparts.Scope())
+        server.call("SET", f"tk:{QUOTA_KEY}", state)
+    else:
+        path = request.getfixturevalue("use_store")("embedded").store.path
+        assert remaining(["calendar"]) == 10
+        with closing(sqlite3.connect(path)) as db, db:
+            db.execute("REPLACE INTO counter VALUES (?, ?, ?)", (QUOTA_KEY, 2**50, state))
+    assert remaining(["calendar"]) == 10 + granted - used
