@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # In seconds: the most that anybody waits for a look at the ledger, the most that the look waits for
 # another worker's connection, and the time between looks while the store is down.
-HURRY, _LOCK_WAIT, _OUTAGE_POLL = 1.0, 0.25, 2.0
+HURRY, _LOCK_WAIT, _OUTAGE_POLL = 1.0, 1.0, 2.0
 # In milliseconds: the age at which a cursor is renewed, the age at which its store may have lost
 # writes, and how long after its timestamp a row may commit.
 _DUE, _STALE, _LATE = 1000, 3000, 5000

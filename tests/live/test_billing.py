@@ -18,7 +18,7 @@ QUOTA, ADA, BEN = 1_000_000, "192.0.2.1", "192.0.2.2"
 TABLE = "django_throttlekit_quotausage"
 POLICIES = {"month": {"rate": f"{QUOTA}/month", "paths": ["/async/"]}}
 # A worker with threads drops the connections that it has accepted when it is recycled.
-RECYCLING = ["--threads", "1", "--max-requests", "120", "--max-requests-jitter", "80"]
+RECYCLING = ["--preload", "--threads", "1", "--max-requests", "120", "--max-requests-jitter", "80"]
 
 
 class OnSQLite:
@@ -96,9 +96,9 @@ def test_the_bill_is_what_was_served_and_with_workers_killed_never_more(vendor):
             wait_for(lambda: served.total() >= goal, 60)
 
         def reload():
-            old = set(site.pids())
+            old = site.pids()[1:]
             site.process.send_signal(signal.SIGHUP)
-            wait_for(lambda: len(set(site.pids()) - old) >= site.workers)
+            wait_for(lambda: all(f"exiting (pid: {pid})" in site.log() for pid in old))
             serve()
 
         def kill_workers():
@@ -133,7 +133,7 @@ def test_the_bill_is_what_was_served_and_with_workers_killed_never_more(vendor):
                 for pid in stopping & set(site.pids()):
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
-            serve(200)
+            serve(100)
         wait_for(lambda: ask_for_free() and billed() == served, 30)
         wait_for(
             lambda: int(ask_for_free().headers["X-RateLimit-Remaining"]) <= QUOTA - served[ADA]

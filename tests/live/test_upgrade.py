@@ -114,7 +114,8 @@ def test_rows_grants_and_references_are_kept_and_old_workers_go_on_billing(
         run(old, still_running)
         upgraded = (
             "print([limiter.hit(api, key).remaining for key in 'acd'])\n"
-            "print(limiter.grant(api, 'a', 20, reference='inv-1'), limiter.revoke(api, 'c', 'inv-1'))\n"
+            "again = limiter.grant(api, 'a', 20, reference='inv-1')\n"
+            "print(again, limiter.revoke(api, 'c', 'inv-1'))\n"
             "plan = Plan('10/month', renews=date.today() - timedelta(1))\n"
             "print(limiter.usage(api, 'b')[0].credit)"
         )

@@ -3,7 +3,7 @@
 import hmac
 import json
 import sys
-from datetime import date
+from datetime import UTC, date, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +21,7 @@ from django_throttlekit.models import Denial, QuotaUsage
 from django_throttlekit.signals import threshold_reached
 from tests.quotas.test_operations import run as command
 from tests.support import statuses
-from tests.support.samples import run, samples
+from tests.support.samples import load, run, samples
 
 QUOTAS, RESERVATIONS = "docs/quotas.md", "docs/reservations.md"
 
@@ -33,7 +33,7 @@ def organisations(recipe, transactional_db, settings, monkeypatch, tmp_path):
     monkeypatch.setitem(apps.all_models, "myapp", {})
     config.apps, config.models = apps, apps.all_models["myapp"]
     apps.app_configs["myapp"] = config
-    blocks = recipe("An organisation's plan", QUOTAS)
+    blocks = recipe("From webhooks to an invoice", QUOTAS)
     (tmp_path / "usage.html").write_text(blocks["html"])
     settings.TEMPLATES = [{**settings.TEMPLATES[0], "DIRS": [tmp_path]}]
     model = sys.modules["myapp.models"].Organisation
@@ -47,38 +47,60 @@ def organisations(recipe, transactional_db, settings, monkeypatch, tmp_path):
     apps.clear_cache()
 
 
-def test_an_organisation_uses_its_plan_is_warned_and_tops_up(
+def test_an_organisation_goes_from_a_subscription_to_an_invoice(
     organisations, mount, client, settings, django_user_model, mailoutbox, clock
 ):
     views, settings.PAYMENT_SECRET = sys.modules["myapp.views"], "secret"
-    mount(usage=views.usage, paid=views.paid)
-    org = organisations.create(
-        email="owner@example.com", calls_a_month=10, billing_date=date(2026, 3, 7)
-    )
+    mount(usage=views.usage, webhook=views.webhook)
+    org = organisations.create(email="owner@example.com")
     ada, ben = (org.members.create(username=name) for name in ("ada", "ben"))
 
     def calls(user, count):
         token = Token.objects.get_or_create(user=user)[0]
         return statuses(client, "/api/", count, headers={"Authorization": f"Token {token}"})
 
-    def pay(secret):
-        body = json.dumps({"id": "inv-7", "organisation": org.pk, "calls": 5})
+    def send(kind, secret=b"secret", **event):
+        body = json.dumps({"type": kind, "organisation": org.pk, **event})
         headers = {"Signature": hmac.new(secret, body.encode(), "sha256").hexdigest()}
-        return client.post("/paid/", body, "application/json", headers=headers).status_code
+        return client.post("/webhook/", body, "application/json", headers=headers).status_code
 
+    assert calls(ada, 1) == [429]
+    assert send("subscription", calls=10, overage=0, billing_date="2026-03-07") == 204
     assert calls(ada, 7) + calls(ben, 4) == [200] * 10 + [429]
     assert [(mail.subject, mail.body, mail.to) for mail in mailoutbox] == [
         ("80% of your plan is used", "You have made 8 of this month's 10 calls.", [org.email])
     ]
-    assert [pay(secret) for secret in (b"guess", b"secret", b"secret")] == [403, 204, 204]
+    secrets = b"guess", b"secret", b"secret"
+    assert [send("top_up", each, payment="inv-7", calls=5) for each in secrets] == [403, 204, 204]
     assert statuses(client, "/api/", 11) == [200] * 10 + [429]
     client.force_login(ada)
     assert "10/month: 10 used, 5 left until Feb. 7, 2027" in client.get("/usage/").text
     assert calls(ben, 6) == [200] * 5 + [429]
     assert QuotaUsage.objects.get().ends_at.date() == date(2027, 2, 7)
-    granted = command("grant 1000 --policy api --user ada")
-    assert f"myapp.organisation:{org.pk} has used 15, and has 1005 extra" in granted
+    granted = command("grant 1000 --policy api --user ada --reference gift --lasting")
+    assert f"myapp.organisation:{org.pk} has 1000 of credit" in granted
     assert "15 used, 1005 granted" in command("usage --user ben")
+    assert "Took back 1000" in command("revoke gift --policy api --user ben")
+
+    send("top_up", payment="inv-8", calls=9)
+    send("subscription", calls=20, overage=6, billing_date="2027-01-15")
+    assert "20/month: 0 used, 29 left until Feb. 15, 2027" in client.get("/usage/").text
+    assert calls(ada, 22) == [200] * 22
+    assert [send("refund", payment="inv-8") for _ in range(2)] == [204, 204]
+    assert calls(ben, 7) == [200] * 6 + [429]
+
+    clock.set(march := datetime(2027, 3, 1, 1, tzinfo=UTC))
+    lines = sys.modules["myapp.billing"].invoice_lines(march.replace(month=2), march)
+    assert list(lines) == [(org, 6)]
+    exported = command("usage --policy api --period 2027-01 --json")
+    assert [(row["used"], row["overage"]) for row in exported] == [(28, 6), (15, 0)]
+
+
+def test_the_first_samples_of_the_page_on_quotas(plans, org, capsys):
+    [plan], [credit] = (samples(QUOTAS, heading).values() for heading in ("Plans", "Credit"))
+    plans["now"] = load(plan).plan_of(SimpleNamespace(billing_date=date(2026, 3, 1)))
+    exec(credit, {"org": org})
+    assert capsys.readouterr().out == "0 1200 200 0\n"
 
 
 def test_the_commands_of_the_page_on_quotas(plans, django_user_model):

@@ -88,16 +88,16 @@ WITH_BALANCE = {
 
 
 @pytest.mark.parametrize(("used", "granted"), WITH_BALANCE)
-@pytest.mark.parametrize("store", ["embedded", "redis"])
-def test_a_quota_with_a_balance_opens_whole(request, clock, monkeypatch, store, used, granted):
+@pytest.mark.parametrize("kind", ["embedded", "redis"])
+def test_a_quota_with_a_balance_opens_whole(request, clock, monkeypatch, kind, used, granted):
     state = bytes.fromhex(WITH_BALANCE[used, granted])
-    if store == "redis":
+    if kind == "redis":
         server = request.getfixturevalue("on_redis")
         monkeypatch.setattr(testparts, "scope", testparts.Scope())
         server.call("SET", f"tk:{QUOTA_KEY}", state)
     else:
-        path = request.getfixturevalue("use_store")("embedded").store.path
+        embedded = request.getfixturevalue("use_store")("embedded").store
         assert remaining(["calendar"]) == 10
-        with closing(sqlite3.connect(path)) as db, db:
+        with closing(sqlite3.connect(embedded.path)) as db, db:
             db.execute("REPLACE INTO counter VALUES (?, ?, ?)", (QUOTA_KEY, 2**50, state))
     assert remaining(["calendar"]) == 10 + granted - used

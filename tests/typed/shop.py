@@ -25,7 +25,13 @@ MAIL = Policy("mail", "3/h", key=["ip", "post:email"], penalty=["1min", "1h"], p
 
 
 def plan_of(customer: object) -> Plan:
-    return Plan("600/min, 500000/month", renews=date(2027, 1, 7), concurrency=10)
+    return Plan(
+        "600/min, 500000/month",
+        renews=date(2027, 1, 7),
+        zone="Asia/Tokyo",
+        overage=500,
+        concurrency=10,
+    )
 
 
 @ratelimit("5/min", key="user", method=ratelimit.UNSAFE, algorithm="token_bucket", burst=9)
@@ -49,6 +55,8 @@ class Page(View):
 def right(request: HttpRequest) -> None:
     assert_type(order(request, 7), HttpResponse)
     assert_type(limiter.usage("api", request), list[Usage])
+    assert_type(limiter.grant("api", request, 5, reference="inv-7", lasting=True), bool)
+    assert_type(limiter.revoke("api", request, "inv-7"), int)
     Page.as_view()
     try:
         with limiter.reserve("partner", timeout=30) as reservation:
