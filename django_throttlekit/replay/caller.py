@@ -22,25 +22,23 @@ def undecidable(policy: Policy, missing_header: str = "") -> str | None:
     for key in policy.keys:
         if not key.is_logged:
             return _("its key (%s) is not in a log") % str(key)
-    reasons = [
-        (policy.tiers, _("a log does not say which tier a request was in")),
-        (policy.hooks, _("it calls code that needs the real request or response")),
-        (
-            policy.count_if and policy.count_if.login_failed,
-            _("a log does not say which logins failed"),
-        ),
-        (policy.concurrency, _("a log does not say which requests overlapped")),
-        (policy.parsed["max_wait"], _("a log does not say how long a request waited for a worker")),
-        (
-            missing_header and any(key.kind == "ip" for key in policy.keys),
-            _(
-                "this log lacks the header %s, which gives the client's address. Log it, or pass "
-                "--logged-address if each line's address is the client's own"
-            )
-            % missing_header,
-        ),
-    ]
-    return next((reason for holds, reason in reasons if holds), None)
+    if policy.tiers:
+        return _("a log does not say which tier a request was in")
+    if policy.hooks:
+        return _("it calls code that needs the real request or response")
+    if policy.count_if and policy.count_if.login_failed:
+        return _("a log does not say which logins failed")
+    if policy.concurrency:
+        return _("a log does not say which requests overlapped")
+    if policy.parsed["max_wait"]:
+        return _("a log does not say how long a request waited for a worker")
+    if missing_header and any(key.kind == "ip" for key in policy.keys):
+        reason = _(
+            "this log lacks the header %s, which gives the client's address. Log it, or pass "
+            "--logged-address if each line's address is the client's own"
+        )
+        return reason % missing_header
+    return None
 
 
 class LogCaller(Caller):

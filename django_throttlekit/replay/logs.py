@@ -23,10 +23,6 @@ _USUAL_DISORDER = 120_000
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 
 
-class LogError(ValueError):
-    pass
-
-
 class Reader:
     """The entries of several logs, in order of time. Lines that cannot be read are counted."""
 
@@ -84,13 +80,13 @@ class Reader:
             raise _refusal(name, reason, examples[reason])
 
 
-def _refusal(name: str, reason: str, line: str) -> LogError:
+def _refusal(name: str, reason: str, line: str) -> ValueError:
     unknown = _(
         "it is not an access log in the common or combined format, JSON lines, Caddy's console "
         "format or that of AWS ALB, either plain or compressed with gzip, bzip2 or xz"
     )
     text = _("Cannot replay %(name)s: %(reason)s. It has %(found)s, not lines like %(example)s.")
-    return LogError(
+    return ValueError(
         text % {"name": name, "reason": reason or unknown, "found": shown(line), "example": EXAMPLE}
     )
 
@@ -115,6 +111,5 @@ def _lines(name: str) -> Iterator[tuple[int, str]]:
                     yield number, line
     except Exception as error:  # each decompressor has errors of its own
         reason = getattr(error, "strerror", None) or error
-        raise LogError(
-            _("Cannot read %(name)s: %(reason)s.") % {"name": name, "reason": reason}
-        ) from error
+        message = _("Cannot read %(name)s: %(reason)s.")
+        raise ValueError(message % {"name": name, "reason": reason}) from error

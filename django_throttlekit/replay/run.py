@@ -1,9 +1,8 @@
 """Runs each log entry through the policies that the middleware and its view would apply."""
 
+from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
-
-from django.conf import settings
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.rates import short_duration
@@ -52,7 +51,7 @@ class Replay:
         self._stages = lru_cache(_CACHED)(self._find_stages)
         self._at_view = lru_cache(_CACHED)(inventory.bindings_at)
         self._steady: dict[object, Planned] = {}
-        self.first = self.last = 0
+        self._first = self._last = 0
 
     def run(self) -> dict[str, Any]:
         policies = (
@@ -64,39 +63,36 @@ class Replay:
         try:
             for entry in self._log:
                 self._take(entry)
-            tallied = {repr(policy) for policy in self._tallies}
-            return {
-                "policies": [
-                    {
-                        "policy": policy.name,
-                        "dry_run": policy.dry_run,
-                        "ban": _ban(policy),
-                        **tally.summary(),
-                    }
-                    for policy, tally in sorted(
-                        self._tallies.items(), key=lambda item: item[0].name
-                    )
-                ],
-                "undecidable": [
-                    {"policy": p.name, "reason": why}
-                    for p in policies
-                    if (why := self._undecidable(p))
-                ],
-                "unmatched": [
-                    p.name for p in policies if repr(p) not in tallied and not self._undecidable(p)
-                ],
-            }
+            return self._results(policies)
         finally:
             clock.manual = previous
             self._store.close()
             for tally in self._tallies.values():
                 tally.close()
 
+    def _results(self, policies: list[Policy]) -> dict[str, Any]:
+        tallied = {repr(policy) for policy in self._tallies}
+        reasons = [(policy, self._undecidable(policy)) for policy in policies]
+        return {
+            "requests": self._log.requests,
+            "from": _iso(self._first),
+            "to": _iso(self._last),
+            "unreadable": self._log.unreadable,
+            "first_unreadable": self._log.first_unreadable,
+            "late": self._log.late,
+            "policies": [
+                {"policy": p.name, "dry_run": p.dry_run, "ban": _ban(p), **tally.summary()}
+                for p, tally in sorted(self._tallies.items(), key=lambda item: item[0].name)
+            ],
+            "undecidable": [{"policy": p.name, "reason": why} for p, why in reasons if why],
+            "unmatched": [p.name for p, why in reasons if not why and repr(p) not in tallied],
+        }
+
     def _undecidable(self, policy: Policy) -> str | None:
         return undecidable(policy, "" if self._log.has_header else self._needed_header)
 
     def _take(self, entry: Entry) -> None:
-        self.first, self.last = self.first or entry.time, entry.time
+        self._first, self._last = self._first or entry.time, entry.time
         self._clock.ms = entry.time
         outcome, status = NO_OUTCOME, entry.status
         for stage in self._stages(entry.method, entry.path):
@@ -122,7 +118,9 @@ class Replay:
         for one in outcome.planned.applied:
             cost = one.cost if _counts(entry.status, one.policy) else 0
             denied = bool(outcome.violations) and _is_over(one, outcome.result)
-            self._tally(one.policy).add(one.subject, entry.time, cost, denied)
+            if one.policy not in self._tallies:
+                self._tallies[one.policy] = Tally(one.policy.limits)
+            self._tallies[one.policy].add(one.subject, entry.time, cost, denied)
 
     def _find_stages(self, method: str, path: str) -> list[_Stage]:
         groups = [urls.bindings_at(self._snapshot.router, path)]
@@ -161,11 +159,9 @@ class Replay:
             self._steady[key] = planned
         return planned
 
-    def _tally(self, policy: Policy) -> Tally:
-        if policy not in self._tallies:
-            rates = [limit for limit in policy.limits if limit.is_rate]
-            self._tallies[policy] = Tally(rates, settings.TIME_ZONE)
-        return self._tallies[policy]
+
+def _iso(ms: int) -> str | None:
+    return datetime.fromtimestamp(ms / 1000, UTC).isoformat(timespec="seconds") if ms else None
 
 
 def _ban(policy: Policy) -> str | None:

@@ -1,6 +1,7 @@
 """What one policy did to each client. Requests are noted on disk, and added up at the end."""
 
 import sqlite3
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,13 +9,14 @@ from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import Any
 
+from django.conf import settings
+
 from django_throttlekit.core.algorithms import ALGORITHMS
 from django_throttlekit.core.calendar import period_ends
 from django_throttlekit.core.rates import MAX_QUOTA, Rate
 from django_throttlekit.core.types import EMPTY, Algorithm, Charge, Limit
 
 WORST = 10
-_BATCH = 1000
 
 _CLIENTS = "SELECT subject, count(*), sum(denied) FROM hit GROUP BY subject ORDER BY subject"
 _HITS = "SELECT subject, time, cost FROM hit ORDER BY subject, time"
@@ -27,19 +29,15 @@ _SLIDING_PEAKS = """
 
 
 class Tally:
-    def __init__(self, limits: list[Limit], zone: str | None) -> None:
-        self._limits, self._zone = limits, zone
-        self._unwritten: list[tuple[str, int, int, int]] = []
+    def __init__(self, limits: Iterable[Limit]) -> None:
+        self._limits = [limit for limit in limits if limit.is_rate]
         self._db = sqlite3.connect("")  # a temporary file, deleted on closing
         self._db.execute("CREATE TABLE hit (subject, time, cost, denied)")
 
     def add(self, subject: str, now: int, cost: int, denied: bool) -> None:
-        self._unwritten.append((subject, now, cost, int(denied)))
-        if len(self._unwritten) >= _BATCH:
-            self._write()
+        self._db.execute("INSERT INTO hit VALUES (?, ?, ?, ?)", (subject, now, cost, int(denied)))
 
     def summary(self) -> dict[str, Any]:
-        self._write()
         self._db.execute("CREATE INDEX by_client ON hit (subject, time, cost, denied)")
         totals = dict.fromkeys(("requests", "denied", "clients", "clients_denied"), 0)
         worst: list[dict[str, Any]] = []
@@ -69,10 +67,6 @@ class Tally:
     def close(self) -> None:
         self._db.close()
 
-    def _write(self) -> None:
-        self._db.executemany("INSERT INTO hit VALUES (?, ?, ?, ?)", self._unwritten)
-        self._unwritten.clear()
-
     def _peaks(self, limit: Limit) -> Iterator[int]:
         """Each client's peak in one window: the lowest limit that would never have denied it."""
         if limit.algorithm in (Algorithm.SLIDING_WINDOW, Algorithm.TOKEN_BUCKET):
@@ -89,25 +83,22 @@ class Tally:
             if state[0] <= now:
                 state = EMPTY
                 if limit.is_quota:
-                    unlimited = unlimited._replace(ends=period_ends(limit.window, self._zone, now))
+                    ends = period_ends(limit.window, settings.TIME_ZONE, now)
+                    unlimited = unlimited._replace(ends=ends)
             _ready, remaining, _reset, new = take(state, now, unlimited, cost)
             state, peak = new or state, max(peak, MAX_QUOTA - remaining)
         return peak
 
 
 def _spread(limit: Limit, counts: list[tuple[int, int]]) -> dict[str, Any]:
-    """`counts` is how many clients had each peak, lowest peak first."""
+    """`counts` is how many clients had each peak, lowest peak first. It is never empty."""
     below = list(accumulate(clients for _, clients in counts))
 
-    def sparing(per_mille: int) -> str | None:
-        enough = (
-            peak
-            for (peak, _), n in zip(counts, below, strict=True)
-            if n * 1000 >= below[-1] * per_mille
-        )
-        return next((str(Rate(max(peak, 1), limit.window)) for peak in enough), None)
+    def sparing(per_mille: int) -> str:
+        peak, _clients = counts[bisect_left(below, below[-1] * per_mille / 1000)]
+        return str(Rate(max(peak, 1), limit.window))
 
-    bins = [0] * (counts[-1][0].bit_length() + 1 if counts else 0)
+    bins = [0] * (counts[-1][0].bit_length() + 1)
     for peak, clients in counts:
         bins[peak.bit_length()] += clients
     return {

@@ -1,8 +1,6 @@
-"""`manage.py throttlekit`, which runs the modules of `management/subcommands`."""
+"""`manage.py throttlekit`, which runs the classes in `management/subcommands`."""
 
-import pkgutil
 from argparse import SUPPRESS, Action
-from importlib import import_module
 from typing import Any, NoReturn
 
 from django.core.exceptions import ValidationError
@@ -11,10 +9,27 @@ from django.db import Error
 from django.utils.translation import gettext as _
 
 from django_throttlekit.errors import ConfigError
-from django_throttlekit.management import subcommands
 from django_throttlekit.management.base import Subcommand
+from django_throttlekit.management.subcommands import (
+    clients,
+    overrides,
+    policies,
+    quotas,
+    replay,
+    upkeep,
+)
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.stores.embedded import EmbeddedStore
+
+# Each is run by its name in lower case.
+_CLASSES: list[type[Subcommand]] = [
+    *(clients.Denials, clients.Explain, clients.Reset, clients.Erase),
+    *(overrides.Block, overrides.Allow, overrides.Unblock),
+    *(policies.Policies, policies.Disable, policies.Enable),
+    *(quotas.Grant, quotas.Revoke, quotas.Usage),
+    *(replay.Replay, upkeep.Doctor, upkeep.Prune),
+]
+_SUBCOMMANDS = {each.__name__.lower(): each for each in _CLASSES}
 
 
 class _Parser(CommandParser):
@@ -38,10 +53,10 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parsers = parser.add_subparsers(dest="command", required=True, parser_class=_Parser)
-        for module in pkgutil.iter_modules(subcommands.__path__):
-            command = self._subcommand(module.name)
+        for name in sorted(_SUBCOMMANDS):
+            command = _SUBCOMMANDS[name](self.stdout, self.stderr)
             summary = str(command.summary)
-            own = parsers.add_parser(module.name, help=summary, description=summary)
+            own = parsers.add_parser(name, help=summary, description=summary)
             own.register("action", None, _Once)
             for option in "--settings", "--pythonpath":  # Django reads these wherever they stand
                 own.add_argument(option, action="store", help=SUPPRESS, default=SUPPRESS)
@@ -49,12 +64,8 @@ class Command(BaseCommand):
                 own.add_argument("--json", action="store_true", help=_("print JSON"))
             command.add_arguments(own)
 
-    def _subcommand(self, name: str) -> Subcommand:
-        kind: type[Subcommand] = import_module(f"{subcommands.__name__}.{name}").Command
-        return kind(self.stdout, self.stderr)
-
     def handle(self, *args: Any, **options: Any) -> None:
-        command = self._subcommand(options["command"])
+        command = _SUBCOMMANDS[options["command"]](self.stdout, self.stderr)
         command.json = options.get("json", False)
         try:
             if command.uses_counters:

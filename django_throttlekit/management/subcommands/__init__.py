@@ -1,1 +1,1 @@
-"""The subcommands of `manage.py throttlekit`. Each module is one, and has a `Command`."""
+"""The subcommands of `manage.py throttlekit`, in a module for each job."""

@@ -1,10 +1,8 @@
-"""`throttlekit replay`."""
+"""Replaying access logs through the policies."""
 
 import sqlite3
 from argparse import ArgumentParser
-from datetime import UTC, datetime
 
-from django.core.management.base import CommandError
 from django.db import Error
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
@@ -12,8 +10,7 @@ from django.utils.translation import gettext_lazy
 from django_throttlekit.management.base import Options, Subcommand
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.replay import logs, report
-from django_throttlekit.replay.run import Replay
+from django_throttlekit.replay import logs, report, run
 from django_throttlekit.runtime.lifetime import current_runtime
 
 TRIAL_OPTIONS = (
@@ -30,34 +27,27 @@ TRIAL_OPTIONS = (
 )
 
 
-class Command(Subcommand):
+class Replay(Subcommand):
     summary = gettext_lazy("Run access logs through the policies, or a trial one.")
     prints_json = True
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "logs",
-            nargs="+",
-            metavar="LOG",
-            help=_("a file, plain or compressed, or - for standard input"),
-        )
+        source = _("a file, plain or compressed, or - for standard input")
+        parser.add_argument("logs", nargs="+", metavar="LOG", help=source)
         parser.add_argument(
             "--logged-address",
             action="store_true",
             help=_("count by each line's own address if the log lacks CLIENT_IP_HEADER"),
         )
         for option in TRIAL_OPTIONS:
-            parser.add_argument(
-                f"--{option.replace('_', '-')}",
-                action="append",
-                help=_("an option of the trial policy"),
-            )
+            flag = f"--{option.replace('_', '-')}"
+            parser.add_argument(flag, action="append", help=_("an option of the trial policy"))
 
     def handle(self, options: Options) -> None:
         runtime = current_runtime()
         trial = {option: ",".join(options[option]) for option in TRIAL_OPTIONS if options[option]}
         if trial and "rate" not in trial:
-            raise CommandError(_("These options describe a trial policy, so give --rate too."))
+            raise ValueError(_("These options describe a trial policy, so give --rate too."))
         if trial:
             where = {} if trial.keys() & {"paths", "views"} else {"paths": "/*"}
             policy = Policy.build("trial", {**where, **trial}, "trial")
@@ -75,30 +65,17 @@ class Command(Subcommand):
         # The proxy that writes the log adds its own peer to X-Forwarded-For, so that is not needed.
         is_needed = header != "X_FORWARDED_FOR" and not options["logged_address"]
         needed = runtime.config.client_ip_header if is_needed else ""
-        replay = Replay(runtime, snapshot, reader, trial=bool(trial), needed_header=needed)
+        replay = run.Replay(runtime, snapshot, reader, trial=bool(trial), needed_header=needed)
         try:
             results = replay.run()
         except sqlite3.OperationalError as error:
             reason = _("Replay cannot write its temporary files (%s). Set TMPDIR to a larger disk.")
-            raise CommandError(reason % error) from error
+            raise ValueError(reason % error) from error
         finally:
             self._progress("")
-        found = {
-            "requests": reader.requests,
-            "from": _iso(replay.first),
-            "to": _iso(replay.last),
-            "unreadable": reader.unreadable,
-            "first_unreadable": reader.first_unreadable,
-            "late": reader.late,
-            **results,
-        }
-        self.show(found, report.lines(found))
+        self.show(results, report.lines(results))
 
     def _progress(self, text: str) -> None:
         if self.stderr.isatty():
             self.stderr.write(f"\r\x1b[K{text}", str, "")
             self.stderr.flush()
-
-
-def _iso(ms: int) -> str | None:
-    return datetime.fromtimestamp(ms / 1000, UTC).isoformat(timespec="seconds") if ms else None

@@ -1,5 +1,6 @@
-"""`throttlekit doctor`."""
+"""Checking the store and the database, and deleting old rows."""
 
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -7,11 +8,16 @@ from django.core.management.base import CommandError
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.management.base import Options, Subcommand
+from django_throttlekit.audit import denial_buffer
+from django_throttlekit.management.base import Options, Subcommand, read
+from django_throttlekit.overrides import bans
+from django_throttlekit.policies.options import whole
+from django_throttlekit.quotas import rows
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import health
 
 
-class Command(Subcommand):
+class Doctor(Subcommand):
     summary = gettext_lazy("Try the store and the database, and say what is wrong.")
     prints_json = True
 
@@ -38,3 +44,22 @@ def _lines(report: health.Report) -> Iterator[str]:
     yield from (_("Fault: %s") % text for text in report.faults)
     if not report.faults:
         yield _("The store and the database work.")
+
+
+class Prune(Subcommand):
+    summary = gettext_lazy("Delete old denials, bans and quota periods now.")
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--days", help=_("the days of denials to keep; by default AUDIT_DAYS"))
+
+    def handle(self, options: Options) -> None:
+        if options["days"] is None:
+            days = current_runtime().config.audit_days
+        else:
+            days = read("--days", whole, options["days"], 0, 3660)
+        total = sum(iter(lambda: denial_buffer.prune(days, denial_buffer.PRUNE_BATCH), 0))
+        self.say(_("Denials deleted: %d.") % total)
+        while bans.prune():
+            pass
+        if expired := sum(iter(rows.prune, 0)):
+            self.say(_("Rows of the ledger deleted: %d.") % expired)
