@@ -8,6 +8,7 @@ The period ends at `expires`. The body has one of three lengths:
 - A bare body holds only the amount used. Release 1.0 wrote it, and the ledger has yet to adopt it.
 """
 
+from functools import lru_cache
 from struct import Struct
 
 from django_throttlekit.core.rates import DAY, SECOND
@@ -26,6 +27,7 @@ def _pack(balance: Balance, start: int) -> bytes:
     return _PLAIN.pack(used, granted, generation, returned, start)
 
 
+@lru_cache(maxsize=256)  # one step reads the same body several times
 def _unpack(body: bytes) -> tuple[Balance, int]:
     """The balance in a full or a plain body, and the start of its period."""
     if len(body) == _PLAIN.size:

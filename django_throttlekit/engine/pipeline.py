@@ -113,7 +113,10 @@ def _needs_store(planned: Planned) -> bool:
 
 
 def _incomplete(result: Result) -> bool:
-    return any(reading.unknown for reading in result.readings)
+    for reading in result.readings:  # noqa: SIM110 (a generator would triple the time)
+        if reading.unknown:
+            return True
+    return False
 
 
 def _spared(earlier: Outcome) -> Outcome:

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 from asgiref.sync import sync_to_async
 
@@ -19,7 +20,8 @@ from django_throttlekit.runtime.process import Runtime
 Costs = Mapping[str, int]  # true costs, by their charges' keys
 
 
-class _Adjustment(NamedTuple):
+@dataclass(slots=True)
+class _Adjustment:
     """What one adjustment has to do."""
 
     for_store: list[Charge]

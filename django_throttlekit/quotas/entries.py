@@ -41,7 +41,8 @@ def in_period(ends: Ends, now: int) -> Ends:
     return Ends(start, end, ends.start, 0) if now >= ends.end else Ends(start, end, 0, ends.end)
 
 
-class ChargeRecord(NamedTuple):
+@dataclass(slots=True)
+class ChargeRecord:
     """A charge that has been judged. With no receipt, no store counted it."""
 
     charge: Charge

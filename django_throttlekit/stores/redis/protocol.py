@@ -78,9 +78,11 @@ def answer(reply: bytes) -> Answer:
     rows = _READING.iter_unpack(reply[_HEAD.size : end])
     if len(reply) == end:
         return now, [*starmap(Reading, rows)]
-    fields, marks = [*rows], end + balances * _BALANCE.size
-    for index, unknown, *balance in _BALANCE.iter_unpack(reply[end:marks]):
-        fields[index] = *fields[index][:-1], balance[0], Balance(*balance), unknown
-    for index, own in groupby(_MARK.iter_unpack(reply[marks:]), itemgetter(0)):
-        fields[index] = *fields[index], None, False, tuple([mark[1:] for mark in own])
-    return now, [*starmap(Reading, fields)]
+    readings, marks = [*starmap(Reading, rows)], end + balances * _BALANCE.size
+    for row in _BALANCE.iter_unpack(reply[end:marks]):
+        reading, balance = readings[row[0]], Balance._make(row[2:])
+        reading.used, reading.balance, reading.unknown = balance.used, balance, row[1]
+    if marks < len(reply):
+        for index, own in groupby(_MARK.iter_unpack(reply[marks:]), itemgetter(0)):
+            readings[index].outline = tuple([mark[1:] for mark in own])
+    return now, readings
