@@ -38,6 +38,7 @@ class Compiler:
     buckets: int
     penalty: tuple[int, ...]
     refunds: bool  # whether the policy has `count_if`
+    dry_run: bool
     thresholds: tuple[float, ...]
     on_store_error: str | None
     _made: dict[object, Limits] = field(default_factory=dict, init=False)
@@ -75,7 +76,8 @@ class Compiler:
         limits = [self._rate(rate, burst, len(rates) > 1) for rate in rates]
         if quotas := [limit for limit in limits if limit.is_quota]:
             last = max(quotas, key=lambda limit: longest(limit.window))
-            limits = [replace(limit, takes_credit=limit is last) for limit in limits]
+            # Credit and overage are money, so a dry run has neither.
+            limits = [replace(x, takes_credit=x is last and not self.dry_run) for x in limits]
         if rates and self.refunds:
             limits.insert(0, replace(self._lease("pending", MAX_QUOTA), pending=True))
         if rates and self.penalty:

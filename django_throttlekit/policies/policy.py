@@ -196,6 +196,7 @@ def _compile(name: str, given: Mapping[str, object], where: str, hidden: bool) -
         buckets=parsed["buckets"],
         penalty=parsed["penalty"],
         refunds="count_if" in read,
+        dry_run=dry_run,
         thresholds=parsed["notify_at"] or (),
         on_store_error=parsed["on_store_error"],
     )

@@ -168,6 +168,7 @@ class Ledger:
 
     def revoke(self, grant: QuotaGrant, quota: Charge | None) -> int:
         """Take back what is unspent of a grant. `quota` is its subject's longest, if any."""
+        quota = quota or rows.last_charged(grant.policy, grant.subject)
         held = self._held(quota)
         with writing("QuotaGrant") as grants:
             own = grants.filter(pk=grant.pk)
@@ -180,6 +181,7 @@ class Ledger:
 
     def unspent(self, policy: str, subject: str, quota: Charge | None) -> dict[int, int]:
         """What is left of each of a subject's grants, by ID."""
+        quota = quota or rows.last_charged(policy, subject)
         return self._unspent(policy, subject, quota, self._held(quota))
 
     def reset(self, charges: Sequence[Charge]) -> bool:
@@ -193,7 +195,7 @@ class Ledger:
         by_key = {self._row_key(c, c.ends.start): c._replace(cost=0) for c in quotas}
         entries = {row_key: Entry(c.limit, c.ends.end) for row_key, c in by_key.items()}
         unused = {key for key, old in held.items() if not old.used and self._is_primary(looked)}
-        if any(old.granted and old.past_plan for old in held.values()):
+        if on_credit := any(old.granted and old.past_plan for old in held.values()):
             self._write_now()  # lasting credit stays spent only if its row knows of that
         try:
             with writing("QuotaUsage") as usages:
@@ -210,6 +212,8 @@ class Ledger:
                     rows.apply(row, entry, accounts.get((row.policy, row.subject)))
                 rows.save(usages, changed)
         except self.refusals:  # the store goes first, and the ledger follows when it can
+            if on_credit:  # only the database knows how much of that must stay spent
+                return False
             fresh = [
                 by_key[row_key]._replace(
                     balance=Balance(0, old.granted, old.generation + 1, withdrawn=old.withdrawn)
@@ -349,6 +353,8 @@ class Ledger:
                 if entry.deserves_row or (entry.limit.policy, row_key.subject) in accounts
             }
             locked, missed = rows.lock(usages, entries, new, wait=False)
+            if accounts:  # another worker may have written these rows, with a newer grant
+                accounts = rows.accounts_at(usages, entries)
             for row in locked:
                 if (row_key := rows.row_key_of(row)) in due:
                     entry, account = entries[row_key], accounts.get((row.policy, row.subject))

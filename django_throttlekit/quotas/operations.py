@@ -174,7 +174,8 @@ def reset(subject: str, policy: str = "") -> bool | None:
     Says whether there was anything to forget, or gives None if the reset could not be made.
     """
     runtime = ready_runtime()
-    spent = [_charge_of(row) for row in present(subject, policy).filter(used_since_reset__gt=0)]
+    used = present(subject, policy).filter(used_since_reset__gt=0)
+    spent = [_charge_of(row) for row in used if not _keeps_overage(runtime, row, policy)]
     listed = {(quota.key, quota.ends.start) for quota in spent}
     for found in inventory.in_force(runtime.loader.snapshot):
         # The store may hold use that the ledger has yet to hear of. A plan is left alone, since
@@ -234,11 +235,19 @@ def _longest(quotas: Iterable[Charge]) -> Charge | None:
 
 
 def _drawing_on(runtime: Runtime, policy: str, subject: str) -> Charge | None:
-    """The quota that spends a subject's credit now. Credit outlives its policy and its plan."""
+    """The quota that spends a subject's credit now, if the policy gives it one."""
     with suppress(ValueError):
         named = _policies(runtime, policy)
         return _longest(quota for found in named for quota in _quotas(runtime, found, subject))
-    return _longest(map(_charge_of, present(subject, policy).order_by("-pk")))
+    return None
+
+
+def _keeps_overage(runtime: Runtime, row: QuotaUsage, policy: str) -> bool:
+    """A reset forgives overage only in the period in force, and under a named policy."""
+    if not row.overage:
+        return False
+    quota, own = _drawing_on(runtime, policy, row.subject) if policy else None, _charge_of(row)
+    return not quota or (quota.key, quota.ends.start) != (own.key, own.ends.start)
 
 
 def _check_is_counted(policy: Policy, subject: str, value: object) -> None:

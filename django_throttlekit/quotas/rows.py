@@ -186,6 +186,14 @@ def sharing_credit(
     return [row for row in found.exclude(pk__in=but) if (row.policy, row.subject) in accounts]
 
 
+def last_charged(policy: str, subject: str) -> Charge | None:
+    """The present quota that a subject had last. Its credit outlives its plan and its policy."""
+    with session("QuotaUsage") as usages:
+        found = usages.filter(policy=policy, subject=subject, ends_at__gt=moment(clock.now()))
+        row = found.order_by("takes_credit", "pk").last()
+    return charge_of(row)._replace(balance=None) if row else None
+
+
 def _near(usages: Any, row_keys: Collection[RowKey]) -> Any:
     """The rows at these keys, and perhaps a few more."""
     subjects, starts, counters = map(set, zip(*row_keys, strict=True))

@@ -66,6 +66,54 @@ def test_lapsing_credit_is_spent_before_lasting_credit(plans, org, clock):
     assert figures(org) == (28, 18, 0)
 
 
+def test_a_dry_run_spends_no_credit_and_owes_no_overage(configure, clock, org):
+    policy = {"key": "user", "plan": lambda org: Plan("10/month", overage=500)}
+    configure(api=policy)
+    limiter.grant("api", org, 100, lasting=True)
+    configure(api={**policy, "dry_run": True})
+    assert all(limiter.hit("api", org, 10) for _ in range(15))
+    limiter.grant("api", org, 5, lasting=True)
+    configure(api=policy)
+    assert figures(org) == (115, 105, 0)
+    assert not QuotaUsage.objects.filter(overage__gt=0).exists()
+
+
+def test_a_reset_forgives_overage_only_under_a_named_policy(plans, admin_user):
+    plans["now"] = Plan("10/month", overage=50)
+    limiter.hit("api", admin_user, 40)
+    run("reset --user admin")
+    assert figures(admin_user) == (0, 0, 30)
+    run("reset --user admin --policy api")
+    assert figures(admin_user) == (10, 0, 0)
+
+
+def test_a_reset_leaves_the_overage_of_a_period_that_is_no_longer_in_force(plans, org):
+    plans["now"] = Plan("10/month", overage=50)
+    limiter.hit("api", org, 40)
+    plans["now"] = Plan("100/month", renews=date(2027, 1, 15))
+    limiter.hit("api", org, 5)
+    quotas.reset(f"auth.group:{org.pk}", "api")
+    assert figures(org) == (100, 0, 0)
+    assert list(QuotaUsage.objects.order_by("pk").values_list("overage", flat=True)) == [30, 0]
+
+
+def test_what_is_revoked_after_a_plan_is_cancelled_stays_gone(plans, org):
+    plans["now"] = "0/month"
+    limiter.grant("api", org, 100, reference="a", lasting=True)
+    limiter.hit("api", org)
+    plans["now"] = None
+    assert limiter.revoke("api", org, "a") == 99
+    plans["now"] = "0/month"
+    assert not limiter.hit("api", org)
+
+
+def test_revoking_without_the_tier_counts_what_is_reserved(configure, clock, org):
+    configure(api={"key": "user", "rate": "5/min", "tiers": {"pro": "10/month"}})
+    limiter.grant("api", org, 100, reference="a", lasting=True, tier="pro")
+    with limiter.reserve("api", org, 60, tier="pro"):
+        assert limiter.revoke("api", org, "a") == 50
+
+
 def test_a_downgrade_eats_no_credit_and_an_upgrade_frees_some(plans, org, notices):
     plans["now"] = "1000/month"
     limiter.grant("api", org, 500, lasting=True)

@@ -708,3 +708,42 @@ def test_a_request_waits_for_a_look_at_other_hosts_that_is_under_way(one, clock,
         one.ledger.wake()
         assert one.spend(9) == 0
     assert not one.ledger.must_wake
+
+
+def test_a_top_up_that_comes_while_a_worker_writes_pays_for_the_overage(
+    database, one, other, monkeypatch
+):
+    if database.vendor == "sqlite":
+        pytest.skip("SQLite has one writer at a time")
+    limit, lock = replace(QUOTA, overage=100, thresholds=()), rows.lock
+    one.ledger.grant(charge(limit=limit), 5, "a", True)
+    one.spend(limit=limit, cost=65)
+    one.write()
+
+    def top_up():
+        other.ledger.grant(charge(limit=limit), 100, "b", True)
+        other.write()
+        connections.close_all()
+
+    def lock_after_a_top_up(*args, **kwargs):
+        monkeypatch.setattr(rows, "lock", lock)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(top_up).result()
+        return lock(*args, **kwargs)
+
+    one.spend(limit=limit)
+    monkeypatch.setattr(rows, "lock", lock_after_a_top_up)
+    one.write()
+    assert bill("lasting_spent", "overage") == [(56, 0)]
+
+
+def test_a_quota_on_credit_is_not_reset_while_the_database_is_down(one, monkeypatch):
+    def refuse(*args):
+        raise OperationalError
+
+    one.ledger.grant(charge(), 100, "a", True)
+    one.spend(cost=110)
+    one.write()
+    monkeypatch.setattr(ledger_module, "writing", refuse)
+    assert not one.ledger.reset([charge()])
+    assert one.balance().used == 110
