@@ -29,7 +29,7 @@ from django.utils.translation import gettext
 from django.views.decorators.debug import sensitive_post_parameters
 
 from django_throttlekit.audit.denial_buffer import OTHERS
-from django_throttlekit.overrides.precedence import ANY_POLICY
+from django_throttlekit.overrides.index import ANY_POLICY
 from django_throttlekit.support import clients, health, targets
 from django_throttlekit.support.names import names
 

@@ -1,16 +1,20 @@
-"""The list of denials, and what can be done with those that an operator selects."""
+"""The list of denials, its filters, and what can be done with those that an operator selects."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from datetime import datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from django import forms
+from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import PAGE_VAR
 from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.db.models import Sum
 from django.http import HttpRequest, StreamingHttpResponse
+from django.utils import timezone
 from django.utils.formats import date_format
 from django.utils.functional import cached_property
 from django.utils.html import format_html, format_html_join
@@ -25,20 +29,18 @@ from django_throttlekit.admin.base import (
     subject_links,
 )
 from django_throttlekit.admin.client_actions import add_to_history
-from django_throttlekit.admin.denial_filters import (
-    OutcomeFilter,
-    PolicyFilter,
-    SpanFilter,
-    SpanForm,
-)
-from django_throttlekit.audit import denial_search, export
+from django_throttlekit.audit import export
+from django_throttlekit.audit.denial_search import FIELDS, search, user_of
+from django_throttlekit.audit.summaries import REFUSED
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
-from django_throttlekit.core.rates import DAY
+from django_throttlekit.core.rates import DAY, HOUR, MINUTE
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import states
-from django_throttlekit.policies import subjects
+from django_throttlekit.overrides.index import ANY_POLICY
+from django_throttlekit.policies import inventory, subjects
+from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import client_status, clients, resets
 from django_throttlekit.support.names import names
 from django_throttlekit.support.targets import Target, of_subject
@@ -47,14 +49,110 @@ MAX_COUNTED = 10_000
 MAX_ACTED_ON = 1000
 _MAX_CHECKED = 10  # after a reset, so many clients are looked at for what still refuses them
 _NAMES_AT_ONCE = 500
-
-if TYPE_CHECKING:
-    _Paginator = Paginator[Any]
-else:
-    _Paginator = Paginator
+_SPANS = {HOUR: _("Last hour"), DAY: _("Last 24 hours"), 7 * DAY: _("Last 7 days")}
 
 
-class CappedPaginator(_Paginator):
+class _TextFilter(admin.SimpleListFilter):
+    def value(self) -> str | None:
+        """The chosen text, without the NUL characters that PostgreSQL refuses."""
+        text = super().value()
+        return text and text.replace("\0", "\N{REPLACEMENT CHARACTER}")
+
+
+class PolicyFilter(_TextFilter):
+    """Lists the policies in force. Asking the table for its names would read all of it."""
+
+    title, parameter_name = _("policy"), "policy"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        names = {policy.name for policy in inventory.in_force(current_runtime().loader.snapshot)}
+        names.update(filter(None, [ANY_POLICY, self.value()]))
+        return [(name, policy_label(name)) for name in sorted(names)]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        return queryset.filter(policy=self.value()) if self.value() else queryset
+
+
+class OutcomeFilter(_TextFilter):
+    title, parameter_name = _("outcome"), "outcome"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("refused", _("Refused, but not shed")), *Denial.Outcome.choices]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        outcomes = REFUSED if self.value() == "refused" else [self.value()]
+        return queryset.filter(outcome__in=outcomes) if self.value() else queryset
+
+
+class _Minute(forms.DateTimeField):
+    """A time without its seconds, since a row of denials covers a whole minute."""
+
+    widget = forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M")
+
+    def to_python(self, value: Any) -> datetime | None:
+        when: datetime | None = super().to_python(value)
+        if when and not 1970 <= when.year < 9999:
+            raise forms.ValidationError(self.error_messages["invalid"])
+        if when and when.tzinfo and not settings.USE_TZ:
+            when = timezone.make_naive(when)
+        return when and when.replace(second=0, microsecond=0)
+
+
+class SpanForm(forms.Form):
+    since = _Minute(label=_("From"), required=False)
+    until = _Minute(label=_("Before"), required=False)
+
+    def clean(self) -> Any:
+        since, until = map(self.cleaned_data.get, ("since", "until"))
+        if since and until and until <= since:
+            raise forms.ValidationError(_("The span must end after it starts."))
+        return self.cleaned_data
+
+    def to_show(self) -> "SpanForm":
+        """The form, with its times in the current zone and as the browser's inputs take them."""
+        if not self.is_valid():
+            return self
+        return SpanForm(
+            initial={name: at and export.local(at) for name, at in self.cleaned_data.items()}
+        )
+
+
+class SpanFilter(admin.SimpleListFilter):
+    """Any span of time. The form above the list sets the same two parameters."""
+
+    title, parameter_name = _("time"), "since"
+
+    def __init__(self, request: HttpRequest, params: Any, *args: Any) -> None:
+        super().__init__(request, params, *args)
+        self._form = SpanForm(request.GET)
+        if until := params.pop("until", None):
+            self.used_parameters["until"] = until[-1]
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        now = clock.now() // MINUTE * MINUTE
+        return [(moment(now - span).isoformat(), name) for span, name in _SPANS.items()]
+
+    def expected_parameters(self) -> list[Any]:
+        return list(SpanForm.base_fields)
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        spans = [({"since": since}, name) for since, name in self.lookup_choices]
+        for parameters, name in ({}, _("Any time")), *spans:
+            yield {
+                "selected": parameters == self.used_parameters,
+                "query_string": changelist.get_query_string(parameters, self.expected_parameters()),
+                "display": name,
+            }
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        if not self._form.is_valid():
+            return queryset.none()
+        times = self._form.cleaned_data
+        bounds = {"minute__gte": times["since"], "minute__lt": times["until"]}
+        return queryset.filter(**{lookup: when for lookup, when in bounds.items() if when})
+
+
+class CappedPaginator(Paginator):  # type: ignore[type-arg]
     """Stops counting at MAX_COUNTED, since a full count can take longer than the page."""
 
     @cached_property
@@ -80,7 +178,7 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
     change_list_template = "throttlekit/admin/denials.html"
     list_display = ["when", "client", "limit", "outcome", "count"]
     list_filter = [OutcomeFilter, SpanFilter, PolicyFilter]
-    fields = ["client", "policy_name", *(f for f in denial_search.FIELDS if f != "policy")]
+    fields = ["client", "policy_name", *(f for f in FIELDS if f != "policy")]
     readonly_fields = ["client", "policy_name"]
     search_fields = ["subject"]
     search_help_text = _(
@@ -133,10 +231,9 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
         return super().changelist_view(request, {**context, **(extra_context or {})})
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
-        found = (
-            queryset.filter(denial_search.search(search_term)) if search_term.strip() else queryset
-        )
-        return found, False
+        if search_term.strip():
+            queryset = queryset.filter(search(search_term))
+        return queryset, False
 
     def has_reset_permission(self, request: Any) -> bool:
         return bool(request.user.has_perm("django_throttlekit.reset_subject"))
@@ -220,18 +317,14 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
 
     @admin.action(description=_("Export as CSV"), permissions=["export"])
     def export_csv(self, request: HttpRequest, queryset: Any) -> StreamingHttpResponse:
-        chunks = export.csv_chunks(
-            [*denial_search.FIELDS, "name"], _records(queryset, searched_names(request))
-        )
+        chunks = export.csv_chunks([*FIELDS, "name"], _records(queryset, searched_names(request)))
         disposition = {"Content-Disposition": 'attachment; filename="denials.csv"'}
         return StreamingHttpResponse(chunks, export.CONTENT_TYPE, headers=disposition)
 
 
 def _add_links(request: HttpRequest, rows: Iterable[Any]) -> None:
     """Give each row links to its subject, and to its user and address where those differ."""
-    every = [
-        (row, (row.subject, denial_search.user_of(row), row.ip and f"ip:{row.ip}")) for row in rows
-    ]
+    every = [(row, (row.subject, user_of(row), row.ip and f"ip:{row.ip}")) for row in rows]
     named = {each for _row, own in every for each in own if each}
     links = subject_links(request, named, searched_names(request))
     for row, own in every:
@@ -247,15 +340,11 @@ def _records(queryset: Any, typed: dict[str, str]) -> Iterator[list[object]]:
     """Each row's `FIELDS`, with its user by name, and then its subject's name."""
     coming = queryset.iterator()
     while batch := list(islice(coming, _NAMES_AT_ONCE)):
-        named = names(
-            (each for row in batch for each in (row.subject, denial_search.user_of(row))), typed
-        )
+        named = names((each for row in batch for each in (row.subject, user_of(row))), typed)
         for row in batch:
-            cells = {field: getattr(row, field) for field in denial_search.FIELDS}
-            yield [
-                *{**cells, "user": named[denial_search.user_of(row)]}.values(),
-                named[row.subject],
-            ]
+            cells = {field: getattr(row, field) for field in FIELDS}
+            cells["user"] = named[user_of(row)]
+            yield [*cells.values(), named[row.subject]]
 
 
 def _why_no_reset(policy: str, rate: str) -> str:
@@ -275,9 +364,7 @@ def _report_reset(request: HttpRequest, chosen: list[Denial], count: int) -> Non
 
 
 def _still_refused(chosen: list[Denial], typed: dict[str, str]) -> Iterator[str]:
-    people = list(
-        dict.fromkeys(denial_search.user_of(denial) or denial.subject for denial in chosen)
-    )
+    people = list(dict.fromkeys(user_of(denial) or denial.subject for denial in chosen))
     for subject in people[:_MAX_CHECKED]:
         try:
             client = clients.load(Target(subject))

@@ -17,7 +17,7 @@ from django_throttlekit.admin.policy_form import PolicyForm, stamp
 from django_throttlekit.audit import totals_report
 from django_throttlekit.models import Override, PolicySwitch, StoredPolicy
 from django_throttlekit.policies import inventory
-from django_throttlekit.policies.editing import listing, policy_edits, sentences
+from django_throttlekit.policies.editing import listing, policy_edits
 from django_throttlekit.policies.editing.policy_fields import changes, counts_afresh
 from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
@@ -234,5 +234,5 @@ class StoredPolicyAdmin(EditPage):
 
     def delete_model(self, request: HttpRequest, obj: Any) -> None:
         self.report(request, _deleted(obj.row()))
-        sentences.cut_short(obj.row(), Row(obj.name, True, {}))
+        policy_edits.cut_short(obj.row(), Row(obj.name, True, {}))
         super().delete_model(request, obj)

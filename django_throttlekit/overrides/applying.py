@@ -1,4 +1,6 @@
-"""Applies overrides to a caller, for `engine.plan`: finds the rule, and what it changes."""
+"""Applies overrides to a caller, for `engine.plan`: which rule wins, and what it changes."""
+
+from collections.abc import Iterator, Sequence
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.decision import Decision
@@ -7,9 +9,9 @@ from django_throttlekit.engine.caller import Caller, Identity
 from django_throttlekit.engine.outcome import Applied, Kind, Outcome, Violation
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.logins import policies as login_policies
-from django_throttlekit.overrides import precedence
-from django_throttlekit.overrides.index import BLOCK, OverrideIndex, Rule
+from django_throttlekit.overrides.index import ALLOW, ANY_POLICY, BLOCK, OverrideIndex, Rule
 from django_throttlekit.policies import subjects
+from django_throttlekit.policies.addresses import ClientAddress
 from django_throttlekit.policies.binding import Bound
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.limits import Limits
@@ -30,12 +32,12 @@ def rule_for(
     if not index.may_cover(caller.client, who.subject, user, aliases):
         return None
     subject = subjects.in_tenant(who.subject, tenant)
-    rules = precedence.covering(index, subject, caller.client, user, aliases)
+    rules = _covering(index, subject, caller.client, user, aliases)
     if user and user != who.subject and policy.guards_other_accounts:
         # What a signed-in user is allowed must buy no guesses at other people's passwords.
         own = subjects.in_tenant(user, tenant)
         rules = [rule for rule in rules if rule.action == BLOCK or rule.subject != own]
-    return precedence.choose(rules, policy, clock.now())
+    return _choose(rules, policy)
 
 
 def _aliases(policy: Policy, who: Identity) -> list[str]:
@@ -54,7 +56,7 @@ def _user_named_for(
     """The session's user, if an override names them for a policy that does not load them."""
     if not (claimed := caller.session_user()):
         return None
-    rule = precedence.choose(index.get(subjects.in_tenant(claimed, tenant)), policy, clock.now())
+    rule = _choose(index.get(subjects.in_tenant(claimed, tenant)), policy)
     if not (rule and rule.policy):
         return None
     if rule.action == BLOCK:
@@ -101,8 +103,8 @@ def block_before_user(
 ) -> tuple[Violation, ...]:
     """The block on a caller's address, found before the view checks any credentials."""
     subject = subjects.in_tenant(caller.client.subject, tenant)
-    rules = precedence.covering(index, subject, caller.client) if index else []
-    rule = precedence.choose(rules, bound.policy, clock.now())
+    rules = _covering(index, subject, caller.client) if index else []
+    rule = _choose(rules, bound.policy)
     if not (rule and rule.action == BLOCK):
         return ()
     violation = blocked(rule, subject, Applied(bound.binding, bound.policy, subject, (), 0, rule))
@@ -121,7 +123,7 @@ def block_everywhere(
     if not user and (enforced or not index.blocks_everywhere):
         return ()
     subject = subjects.in_tenant(user or caller.client.subject, tenant)
-    rule = precedence.choose(precedence.covering(index, subject, caller.client), None, clock.now())
+    rule = _choose(_covering(index, subject, caller.client), None)
     if rule and rule.action == BLOCK and (not enforced or rule.subject.startswith("user:")):
         return (blocked(rule, subject, None),)
     return ()
@@ -131,7 +133,74 @@ def blocked(rule: Rule, subject: str, applied: Applied | None) -> Violation:
     # A block for all policies holds even under one that lets requests through.
     kind: Kind = (applied.let_through_as if applied and rule.policy else None) or "blocked"
     wait = max(rule.expires - clock.now(), 1) / 1000 if rule.expires else None
-    name = rule.policy or precedence.ANY_POLICY
+    name = rule.policy or ANY_POLICY
     if subject == subjects.GLOBAL:  # the policy counts everybody together, and few are blocked
         subject = rule.subject
     return Violation(kind, subject, Decision(False, retry_after=wait, policy=name), applied, rule)
+
+
+def _covering(
+    index: OverrideIndex,
+    subject: str,
+    client: ClientAddress,
+    user: str | None = None,
+    aliases: Sequence[str] = (),
+) -> list[Rule]:
+    """The rules about a client, most specific first: its subject, a key, its user, a network."""
+    rules = [rule for name in _names(subject, client, user, aliases) for rule in index.get(name)]
+    # What is granted to a proxy's address would be granted to all its visitors.
+    rules += [rule for rule in index.at_address(client) if client.itself or rule.action == BLOCK]
+    if subject == "global":
+        rules += index.get(subject)
+    return rules
+
+
+def _names(
+    subject: str, client: ClientAddress, user: str | None, aliases: Sequence[str]
+) -> Iterator[str]:
+    parts = subject.split("+")
+    tenant = f"+{parts.pop()}" if parts[-1].startswith("tenant:") else ""
+    if len(parts) > 1:
+        yield subject
+    for part in [*parts, *aliases]:
+        if part != "global" and not part.startswith(("ip:", "user:")):
+            yield part + tenant
+            if tenant and part.startswith(("key:", "field:")):
+                yield part  # unlike an ID, a key's value means the same to every tenant
+    for part in [*parts, user or ""]:
+        if part.startswith("user:"):
+            yield part + tenant
+    if tenant and client.itself:
+        yield client.subject + tenant
+    if tenant and parts == ["global"]:
+        yield subject
+
+
+def _choose(rules: Sequence[Rule], policy: Policy | None) -> Rule | None:
+    """The rule that applies under a policy or, for None, under all policies.
+
+    Of blocks that follow one another it gives the last, so that the wait that is told is true.
+    """
+    rule = _first(rules, policy, clock.now())
+    while rule and rule.action == BLOCK and rule.expires:
+        later = _first(rules, policy, rule.expires)
+        if not later or later.action != BLOCK:
+            break
+        rule = later
+    return rule
+
+
+def _first(rules: Sequence[Rule], policy: Policy | None, now: int) -> Rule | None:
+    """The most specific live rule, except that another rate gives way to a block."""
+    rate = None
+    for rule in rules:
+        if rule.policy not in ("", policy and policy.name) or (rule.expires or now + 1) <= now:
+            continue
+        if rule.action == BLOCK:
+            return rule
+        if rule.action == ALLOW:
+            return rate or rule
+        # A rate for all policies is meant for traffic, and must not loosen a limit on guesses.
+        if rule.policy or (policy and not policy.guards_credentials):
+            rate = rate or rule
+    return rate

@@ -15,8 +15,7 @@ from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import parse_rates
 from django_throttlekit.errors import unknown
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.overrides.index import RATE
-from django_throttlekit.overrides.precedence import ANY_POLICY
+from django_throttlekit.overrides.index import ANY_POLICY, RATE
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.addresses import Network
 from django_throttlekit.policies.editing.listing import stored_snapshot

@@ -13,6 +13,7 @@ from django_throttlekit.logins import policies as login_policies
 from django_throttlekit.policies.addresses import ClientAddress
 
 BLOCK, ALLOW, RATE = "block", "allow", "rate"
+ANY_POLICY = "*"  # the name under which a block is reported when no policy applies
 
 NetworkTarget = tuple[int, int, int]  # the address's bits, the host bits, the network's number
 Target = NetworkTarget | str

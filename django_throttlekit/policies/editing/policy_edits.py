@@ -1,22 +1,32 @@
 """Editing a policy: from typed text to a row that holds only what differs from its declaration."""
 
+import operator
 from collections.abc import Mapping
 from difflib import get_close_matches
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
+from django.db.models import Max
 from django.utils.translation import gettext as _
 
+from django_throttlekit.core import clock
+from django_throttlekit.core.clock import moment
+from django_throttlekit.core.rates import MINUTE, MONTH, Rate
+from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
 from django_throttlekit.errors import ConfigError, shown, unknown
-from django_throttlekit.models import Override, PolicySwitch, StoredPolicy
-from django_throttlekit.policies.editing import lint, listing, policy_text, sentences
+from django_throttlekit.models import Denial, Override, PolicySwitch, StoredPolicy
+from django_throttlekit.policies.editing import lint, listing, policy_text
 from django_throttlekit.policies.editing.policy_fields import Field, fields
 from django_throttlekit.policies.editing.policy_text import same
-from django_throttlekit.policies.options import LIMITS, STORED
+from django_throttlekit.policies.options import LIMITS, MAX_STEPS, STORED
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Row, apply_row
 from django_throttlekit.runtime.edit_lock import edit_lock
 from django_throttlekit.runtime.lifetime import current_runtime
+from django_throttlekit.stores.base import batches
+
+_MAX_CLIENTS = 10_000  # whose sentences one edit cuts short
+_ANY_RATE = (Rate(1, MONTH),)  # a penalty's limit is the same beside every rate
 
 
 def revise(row: Row, edits: Mapping[str, str], *, blank_removes: bool) -> Row:
@@ -120,7 +130,7 @@ def _conflicts(row: Row, bases: list[Policy], errors: Mapping[str, str]) -> dict
 
 def save(stored: StoredPolicy, before: Row, after: Row) -> int:
     """Save the policy, and move its overrides to its new name. Gives how many were moved."""
-    sentences.cut_short(before, after)
+    cut_short(before, after)
     stored.hold(after)
     stored.save()
     if before.name == after.name or listing.bases(before.name):
@@ -139,7 +149,7 @@ def switch(name: str, enabled: bool) -> bool:
         stored = StoredPolicy.objects.filter(name=name).first() or StoredPolicy(name=name)
         if stored.enabled == enabled:
             return False
-        sentences.cut_short(stored.row(), stored.row()._replace(enabled=enabled))
+        cut_short(stored.row(), stored.row()._replace(enabled=enabled))
         PolicySwitch.objects.create(policy=name, enabled=enabled)
         stored.enabled = enabled
         if enabled and not stored.row().options:
@@ -156,3 +166,40 @@ def known_name(text: str) -> str:
     if text not in names and len(alike) != 1:
         raise ValueError(unknown(text, sorted(names)))
     return text if text in names else alike[0]
+
+
+def cut_short(before: Row, after: Row) -> None:
+    """Keep served sentences from growing with a penalty. Call this before a policy's row changes.
+
+    A store shortens a sentence only when its client next asks. So before a penalty is added or
+    lengthened, the sentences of the clients in the audit are cut to what the present one leaves.
+    """
+    stores, present = current_runtime().stores, _penalties(before)
+    for counter, new in _penalties(after).items():
+        old = present.get(counter)
+        if old and all(map(operator.le, _lengths(new), _lengths(old))):
+            continue
+        for batch in batches([Charge(subject, old or new) for subject in _lately_denied(new)]):
+            if old:
+                stores.run(Op.REFUSE, batch)  # it stores each shortened end, and starts no sentence
+            else:
+                stores.reset(batch)
+
+
+def _penalties(row: Row) -> dict[str, Limit]:
+    limits = [limit for policy in listing.made_by(row) for limit in policy.limits_for(_ANY_RATE)]
+    return {limit.counter: limit for limit in limits if limit.algorithm is Algorithm.PENALTY}
+
+
+def _lengths(penalty: Limit) -> list[int]:
+    """The length of every step that a sentence can have. The last one repeats."""
+    steps = penalty.steps or (penalty.window,)
+    return [*steps, *steps[-1:] * (MAX_STEPS - len(steps))]
+
+
+def _lately_denied(penalty: Limit) -> list[str]:
+    """The subjects that were denied so lately that this penalty could still hold them."""
+    since = moment(clock.now() - max(_lengths(penalty)) - MINUTE)
+    denials = Denial.objects.filter(policy=penalty.policy, minute__gte=since)
+    latest_first = denials.values("subject").annotate(last=Max("minute")).order_by("-last")
+    return [row["subject"] for row in latest_first[:_MAX_CLIENTS]]
