@@ -112,9 +112,8 @@ class SpanForm(forms.Form):
         """The form, with its times in the current zone and as the browser's inputs take them."""
         if not self.is_valid():
             return self
-        return SpanForm(
-            initial={name: at and export.local(at) for name, at in self.cleaned_data.items()}
-        )
+        times = {name: at and export.local(at) for name, at in self.cleaned_data.items()}
+        return SpanForm(initial=times)
 
 
 class SpanFilter(admin.SimpleListFilter):

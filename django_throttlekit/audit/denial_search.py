@@ -20,7 +20,7 @@ FIELDS = (
 )
 
 
-def about(target: Target) -> Q:
+def _about(target: Target) -> Q:
     """The denials of a subject, also as part of a longer one, or seen at its address."""
     subject = target.subject
     found = Q(subject=subject)
@@ -35,7 +35,7 @@ def about(target: Target) -> Q:
 
 
 def about_any(found: Iterable[Target]) -> Q:
-    return reduce(or_, map(about, found), Q(pk__in=[]))
+    return reduce(or_, map(_about, found), Q(pk__in=[]))
 
 
 def search(text: str) -> Q:

@@ -132,12 +132,9 @@ def _added_up(denials: Any, start: int, end: int) -> Sums:
     counts = [
         Count(_first_pass(at), policy, outcome, int(count)) for at, policy, outcome, count in sums
     ]
-    return Sums(counts, Counter(_top(rows)) if counts else Counter())
-
-
-def _top(rows: Any) -> dict[str, int]:
-    sums = rows.filter(outcome__in=REFUSED).values_list("subject").annotate(total=Sum("count"))
-    return {subject: int(total) for subject, total in sums.order_by("-total")[:_TOP]}
+    refused = rows.filter(outcome__in=REFUSED).values_list("subject").annotate(total=Sum("count"))
+    top = refused.order_by("-total")[:_TOP] if counts else ()
+    return Sums(counts, Counter({subject: int(total) for subject, total in top}))
 
 
 def _during(denials: Any, start: int, end: int) -> Any:

@@ -13,7 +13,7 @@ from django_throttlekit.errors import shown
 from django_throttlekit.overrides.bans import block_subject
 from django_throttlekit.overrides.index import BLOCK
 from django_throttlekit.policies import subjects, tenants
-from django_throttlekit.policies.addresses import parse_network
+from django_throttlekit.policies.addresses import is_network
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.runtime.database import UNUSABLE, model
@@ -45,7 +45,7 @@ def target(runtime: Runtime, value: object, policy: Policy | str | None) -> Targ
 
 
 def _subject_of(runtime: Runtime, value: object, key: Key | None) -> str:
-    if isinstance(value, str) and _is_address(value):
+    if isinstance(value, str) and is_network(value):
         raise ValueError(f"{shown(value)} is text. Pass an ipaddress object to block an address.")
     if key and key.kind == "user" and isinstance(value, int | str):
         raise ValueError("The policy counts by user. Pass the user, not their ID or name.")
@@ -54,12 +54,6 @@ def _subject_of(runtime: Runtime, value: object, key: Key | None) -> str:
     if not (subject := find(value, runtime.addressing)):
         raise ValueError(f"{shown(value)} stands for nobody, and so cannot be blocked.")
     return subject
-
-
-def _is_address(text: str) -> bool:
-    with suppress(ValueError):
-        return bool(parse_network(text))
-    return False
 
 
 def add(runtime: Runtime, whom: Target, duration: object, note: str) -> None:

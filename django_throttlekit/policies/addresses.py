@@ -4,6 +4,7 @@ import ipaddress
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -95,6 +96,13 @@ def parse_network(value: object, ipv6_prefix: int | None = None) -> Network:
     elif address.version == 4 and "::" in text:
         length = str(int(length) - 96)
     return ipaddress.ip_network(f"{address}/{length}", strict=False)
+
+
+def is_network(text: str) -> bool:
+    """Whether `parse_network` can read the text."""
+    with suppress(ValueError):
+        return bool(parse_network(text))
+    return False
 
 
 def network_subject(network: Network) -> str:

@@ -15,7 +15,7 @@ from django.http import HttpRequest
 from django_throttlekit.errors import gettext as _
 from django_throttlekit.errors import shown, unknown
 from django_throttlekit.policies import subjects
-from django_throttlekit.policies.addresses import Addressing, ClientAddress, parse_network
+from django_throttlekit.policies.addresses import Addressing, ClientAddress, is_network
 from django_throttlekit.policies.hooks import Hook, is_hook
 
 _SCHEMES = {name.lower(): name for name in ("JWT", "ApiKey", "OAuth", "DPoP", "SSWS", "HMAC")}
@@ -267,7 +267,7 @@ def parse_key(value: object, where: str) -> Key:
         return key
     if text.lower().startswith("ip/") and ":" not in text:
         return Key("ip", prefixes=_prefixes(text.split("/")[1:]))
-    if _is_network(re.sub(r"(?i)^ip:", "", text)):
+    if is_network(re.sub(r"(?i)^ip:", "", text)):
         raise ValueError(
             _(
                 'A key says how clients are told apart, as "ip" does. '
@@ -292,14 +292,6 @@ def _key(text: str) -> Key | None:
         if any(":" in form for form in spec.forms) and spec.clean_name(name):
             return Key(kind, spec.clean_name(name))
     return None
-
-
-def _is_network(text: str) -> bool:
-    try:
-        parse_network(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _prefixes(texts: list[str]) -> tuple[int, ...]:

@@ -22,7 +22,6 @@ from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support import client_usage
 from django_throttlekit.support.client_usage import LimitUsage, Lookup
 from django_throttlekit.support.clients import ClientProfile
@@ -175,16 +174,17 @@ def of(client: ClientProfile) -> ClientStatus:
 
     soft = _letting_through(in_force)
     shared = quotas.subjects_of(client.user) if client.user else set()
-    possible = _lookups(runtime, client, in_force, addresses, recent, shared)
+    possible = _lookups(client, in_force, addresses, recent, shared)
     counted = [x for x in possible if not logins.is_abandoned(x.policy.name, x.subject)]
     # Two lookups can lead to one counter, where a user's own rate counts them apart.
     found = list(dict.fromkeys(client_usage.read(runtime, counted)))
-    reasons = [*_blocks(runtime, client, in_force, addresses, possible), *_over(found, soft)]
+    reasons = [*_blocks(client, in_force, addresses, possible), *_over(found, soft)]
     reasons.sort(key=lambda r: (not client.owns(r.subject), not r.block, -(r.ends or inf)))
     asked = {(each.policy, each.subject) for each in counted}
-    at_login = _login_limits(runtime, client, in_force) if client.user else ()
+    at_login = _login_limits(client, in_force) if client.user else ()
     elsewhere = [each for each in at_login if (each.policy, each.subject) not in asked]
     lockouts = _over(list(client_usage.read(runtime, elsewhere)), soft)
+    at_addresses = Override.objects.live().filter(action=BLOCK, subject__startswith="ip:")
     down = bool(runtime.stores.primary.error)
     return ClientStatus(
         client=client,
@@ -193,11 +193,11 @@ def of(client: ClientProfile) -> ClientStatus:
         shared=shared,
         denials=recent,
         lockouts=lockouts,
-        failed_logins=_failed_logins(runtime, client, found),
-        may_be_at_blocked_address=not network and _blocks_any_address(runtime),
+        failed_logins=_failed_logins(client, found),
+        may_be_at_blocked_address=not network and runtime.config.enabled and at_addresses.exists(),
         exempt=bool(network and runtime.addressing.at(network.network_address).exempt),
         store_down=down,
-        closed=[policy.name for policy in in_force if down and _fails_closed(runtime, policy)],
+        closed=[policy.name for policy in in_force if down and _fails_closed(policy)],
     )
 
 
@@ -210,7 +210,6 @@ def counted_as(client: ClientProfile) -> list[str]:
 
 
 def _lookups(
-    runtime: Runtime,
     client: ClientProfile,
     in_force: list[Policy],
     addresses: list[str],
@@ -228,7 +227,7 @@ def _lookups(
 
     found = []
     for policy in in_force:
-        parts = [_parts(runtime, key, client, addresses) for key in policy.keys]
+        parts = [_parts(key, client, addresses) for key in policy.keys]
         # Code can give any policy any subject, whatever its key.
         every = [client.subject, *map(subjects.join, product(*parts)), *denied[policy.name]]
         every += [subject for subject in shared if periods[policy.name, subject]]
@@ -239,7 +238,7 @@ def _lookups(
     return found
 
 
-def _parts(runtime: Runtime, key: Key, client: ClientProfile, addresses: list[str]) -> list[str]:
+def _parts(key: Key, client: ClientProfile, addresses: list[str]) -> list[str]:
     """The subjects that one part of a key can give for the client."""
     prefix = key.spec.subject_prefix
     if prefix == subjects.GLOBAL:
@@ -248,10 +247,8 @@ def _parts(runtime: Runtime, key: Key, client: ClientProfile, addresses: list[st
         return [name for name in client.subjects if name.startswith(prefix)]
     if not key.prefixes:
         return addresses
-    networks = filter(None, map(network_in, addresses))
-    return [
-        str(key.subject_of(network.network_address, runtime.addressing)) for network in networks
-    ]
+    networks, addressing = filter(None, map(network_in, addresses)), current_runtime().addressing
+    return [str(key.subject_of(network.network_address, addressing)) for network in networks]
 
 
 def _is_worth_showing(client: ClientProfile, usage: LimitUsage) -> bool:
@@ -265,11 +262,7 @@ def _is_worth_showing(client: ClientProfile, usage: LimitUsage) -> bool:
 
 
 def _blocks(
-    runtime: Runtime,
-    client: ClientProfile,
-    in_force: list[Policy],
-    addresses: list[str],
-    lookups: list[Lookup],
+    client: ClientProfile, in_force: list[Policy], addresses: list[str], lookups: list[Lookup]
 ) -> Iterator[DenialReason]:
     """The blocks that refuse the client: by itself, at an address, or as a policy counts it."""
     alone = [
@@ -278,8 +271,8 @@ def _blocks(
         for policy in (client_usage.OTHER_POLICIES, *in_force)
     ]
     seen = set()
-    for lookup in (*alone, *lookups) if runtime.config.enabled else ():
-        rule = client_usage.override_for(runtime, lookup)
+    for lookup in (*alone, *lookups) if current_runtime().config.enabled else ():
+        rule = client_usage.override_for(current_runtime(), lookup)
         if not rule or rule.action != BLOCK or rule in seen:
             continue
         if not (rule.policy and lookup.policy.dry_run):
@@ -287,22 +280,17 @@ def _blocks(
             yield DenialReason(lookup.subject, rule.policy, rule.expires, rule)
 
 
-def _blocks_any_address(runtime: Runtime) -> bool:
-    blocks = Override.objects.live().filter(action=BLOCK, subject__startswith="ip:")
-    return runtime.config.enabled and blocks.exists()
-
-
-def _failed_logins(runtime: Runtime, client: ClientProfile, found: list[LimitUsage]) -> int:
+def _failed_logins(client: ClientProfile, found: list[LimitUsage]) -> int:
     """The account's failed logins, if they are enough for a lockout at one address. Else 0."""
     counted = [m for m in found if m.policy.name == ACCOUNT and m.subject in client.subjects]
     own = [m.used for m in counted if m.used and not logins.has_new_password(m.subject)]
-    policy = runtime.loader.snapshot.named.get(CLIENT)
+    policy = current_runtime().loader.snapshot.named.get(CLIENT)
     limits = [x.capacity for x in policy.limits if x.is_rate] if policy else []
     return max(own) if own and limits and max(own) >= min(limits) else 0
 
 
-def _fails_closed(runtime: Runtime, policy: Policy) -> bool:
-    mode = policy.compiler.on_store_error or runtime.config.on_store_error
+def _fails_closed(policy: Policy) -> bool:
+    mode = policy.compiler.on_store_error or current_runtime().config.on_store_error
     return mode == "deny" and not policy.dry_run
 
 
@@ -323,11 +311,9 @@ def _over(found: list[LimitUsage], soft: set[str]) -> list[DenialReason]:
     return [DenialReason(subject, policy, ends) for (subject, policy), ends in longest.items()]
 
 
-def _login_limits(
-    runtime: Runtime, client: ClientProfile, in_force: list[Policy]
-) -> Iterator[Lookup]:
+def _login_limits(client: ClientProfile, in_force: list[Policy]) -> Iterator[Lookup]:
     """The addresses lately denied by a limit on logins. A denial there names no user."""
-    since, at_login = moment(clock.now() - DAY), _only_at_login(runtime)
+    since, at_login = moment(clock.now() - DAY), _only_at_login()
     for policy in in_force:
         if policy.by_address and (policy.guards_credentials or policy.name in at_login):
             rows = Denial.objects.filter(policy=policy.name, minute__gte=since).order_by("-minute")
@@ -336,11 +322,11 @@ def _login_limits(
                 yield Lookup(policy, subject, client.user, denial=denial)
 
 
-def _only_at_login(runtime: Runtime) -> set[str]:
+def _only_at_login() -> set[str]:
     """The policies of LOGIN_URL, but for those that also cover the rest of the site."""
     if not (path := logins.login_path()):
         return set()
-    router, match = runtime.loader.snapshot.router, urls.resolve(path)
+    router, match = current_runtime().loader.snapshot.router, urls.resolve(path)
     on_view = inventory.bindings_at(match.func, "POST") if match else []
     there = {binding.name for binding in (*urls.bindings_at(router, path), *on_view)}
     return there - {binding.name for binding in urls.bindings_at(router, "/")}

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from functools import partial, reduce
 from operator import or_
-from typing import NamedTuple
 
 from django.apps import apps
 from django.db import router, transaction
@@ -18,12 +17,6 @@ from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.support.clients import ClientProfile
 
 SECOND_PASS = 3.0  # seconds, within which workers write the denials and charges that they hold
-
-
-class Erased(NamedTuple):
-    denials: int
-    overrides: int
-    periods: int
 
 
 def at_stake(client: ClientProfile) -> Iterator[str]:
@@ -50,7 +43,7 @@ def erase(client: ClientProfile) -> str:
         "Erased. Rows of denials: %(denials)d. Overrides: %(overrides)d. "
         "Periods of quotas: %(periods)d. Windows, penalties and login marks lapse by themselves."
     )
-    return sentence % erased._asdict()
+    return sentence % erased
 
 
 def _second_pass(client: ClientProfile) -> None:
@@ -58,7 +51,7 @@ def _second_pass(client: ClientProfile) -> None:
     _delete_rows(client)
 
 
-def _delete_rows(client: ClientProfile) -> Erased:
+def _delete_rows(client: ClientProfile) -> dict[str, int]:
     denials = client.denials().order_by()
     candidates = _mentioning(client, "subject") | Q(alias__in=client.subjects)
     overrides = [
@@ -69,11 +62,11 @@ def _delete_rows(client: ClientProfile) -> Erased:
     with transaction.atomic(denials.db):
         if first := denials.aggregate(first=Min("minute"))["first"]:
             summaries.forget(first)
-        return Erased(
-            denials=denials.delete()[0],
-            overrides=Override.objects.filter(pk__in=overrides).delete()[0],
-            periods=sum(map(quotas.erase, client.subjects)),
-        )
+        return {
+            "denials": denials.delete()[0],
+            "overrides": Override.objects.filter(pk__in=overrides).delete()[0],
+            "periods": sum(map(quotas.erase, client.subjects)),
+        }
 
 
 def _delete_history(client: ClientProfile) -> None:

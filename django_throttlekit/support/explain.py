@@ -1,7 +1,7 @@
 """What would happen to a request, found without spending anything."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.conf import settings
@@ -21,7 +21,6 @@ from django_throttlekit.policies.addresses import parse_address
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.keys import Key
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.support import targets
 from django_throttlekit.support.client_status import DenialReason
 from django_throttlekit.support.client_usage import ban_words, in_words
@@ -60,10 +59,10 @@ class PolicyLine(NamedTuple):
 class Explanation(NamedTuple):
     outcome: str  # allowed, denied, blocked, invalid, unavailable, unauthenticated, exempt or off
     reason: str  # the outcome and its cause, in a sentence
-    notes: list[str]
-    view: str
-    policies: list[PolicyLine]
-    block: Rule | None  # one that refuses the request
+    notes: Sequence[str] = ()
+    view: str = ""
+    policies: Sequence[PolicyLine] = ()
+    block: Rule | None = None  # one that refuses the request
     typed: Mapping[str, str] = {}  # a name for each digest of the login name that was given
 
 
@@ -78,18 +77,16 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
     caller = SyntheticCaller(runtime.addressing, user, runtime.addressing.at(address), method, url)
     caller.typed_value, request = value.strip(), caller.request
     if not runtime.config.enabled:
-        return Explanation("off", _("Rate limiting is switched off in settings."), [], "", [], None)
+        return Explanation("off", _("Rate limiting is switched off in settings."))
     if caller.client.exempt:
-        return Explanation(
-            "exempt", _("This address is exempt from every limit."), [], "", [], None
-        )
+        return Explanation("exempt", _("This address is exempt from every limit."))
 
     language = translation.get_language_from_path(request.path_info) if settings.USE_I18N else None
     with translation.override(language or translation.get_language()):
         asked = request.path_info
         _resolve(request)
-        outcome = _with_each_scheme(runtime, caller, user)
-        remarks = [*_shedding(runtime, caller, user, outcome)]
+        outcome = _with_each_scheme(caller)
+        remarks = [*_shedding(caller, outcome)]
     name, typed = caller.typed_value or caller.username, targets.typed_by(filter(None, [user]))
     if attempt := logins.attempt(request, name):
         guarded = preview(runtime, attempt.caller, attempt.bindings, outcome)
@@ -122,15 +119,13 @@ def explain(method: str, url: str, ip: str, user: Any = None, value: str = "") -
     )
 
 
-def _shedding(
-    runtime: Runtime, caller: SyntheticCaller, user: Any, outcome: Outcome
-) -> Iterator[str]:
+def _shedding(caller: SyntheticCaller, outcome: Outcome) -> Iterator[str]:
     """A sentence for each policy that would shed the same request, had it waited long."""
     if not any(one.policy.parsed["max_wait"] for one in outcome.applied):
         return
     late = copy.copy(caller)
     late.wait = NEVER
-    for one in _through_entry_points(runtime, late, user).applied:
+    for one in _through_entry_points(late).applied:
         if one.refused_as == "shed" and not one.soft:
             sentence = _("“%(policy)s” sheds it with a 503 if it waits over %(wait)s for a worker.")
             most = short_duration(one.policy.parsed["max_wait"])
@@ -145,7 +140,7 @@ def _resolve(request: Any) -> None:
         request.resolver_match = match
 
 
-def _with_each_scheme(runtime: Runtime, caller: SyntheticCaller, user: Any) -> Outcome:
+def _with_each_scheme(caller: SyntheticCaller) -> Outcome:
     """Try a bare token with each scheme before it, and take the spelling that is in use."""
     token, request = caller.typed_value, caller.request
     bare = len(token.split()) == 1
@@ -153,7 +148,7 @@ def _with_each_scheme(runtime: Runtime, caller: SyntheticCaller, user: Any) -> O
     for header in [token, *(f"{scheme} {token}" for scheme in SCHEMES if bare)]:
         request.META["HTTP_AUTHORIZATION"] = header
         vars(request).pop("headers", None)  # a cached property, which DRF reads
-        outcome = _through_entry_points(runtime, caller, user)
+        outcome = _through_entry_points(caller)
         if caller.has_token or (caller.turned_away and not outcomes):
             return outcome
         if caller.turned_away:
@@ -170,9 +165,9 @@ def _with_each_scheme(runtime: Runtime, caller: SyntheticCaller, user: Any) -> O
     return max(outcomes, key=lambda o: (bool(o.refusal), sum(s.reading.used for s in o.statuses)))
 
 
-def _through_entry_points(runtime: Runtime, caller: SyntheticCaller, user: Any) -> Outcome:
+def _through_entry_points(caller: SyntheticCaller) -> Outcome:
     """Take the request through the middleware, and then the view's decorators and throttles."""
-    request = caller.request
+    runtime, request, user = current_runtime(), caller.request, caller.given_user
     caller.subjects = {}
     router = runtime.loader.load().router
     match = request.resolver_match
@@ -227,21 +222,16 @@ def _reason(outcome: Outcome, down: bool, typed: Mapping[str, str]) -> str:
     name, wait = str(refusal.decision.policy), refusal.decision.retry_after
     if refusal.kind == "invalid":
         return _("The callable that gives the cost under “%s” fails, so this gets a 400.") % name
-    if refusal.kind == "unavailable":
-        if refusal.applied and not refusal.applied.failed:
-            return (
-                _("The callable that gives the cost under “%s” fails, so this gets a 503.") % name
-            )
-        if refusal.applied:
-            return _("The callable that gives the rates of “%s” fails, so this gets a 503.") % name
+    if refusal.kind == "unavailable" and not refusal.applied:
         return _("The store is down, so the policy “%s” answers this request with a 503.") % name
-    if refusal.rule:
-        block = DenialReason(
-            refusal.subject, refusal.rule.policy, refusal.rule.expires, refusal.rule
-        )
-        return (
-            f"{_('This request would be blocked %s.') % block.words(typed)} {block.note()}".strip()
-        )
+    if refusal.kind == "unavailable" and refusal.applied and refusal.applied.failed:
+        return _("The callable that gives the rates of “%s” fails, so this gets a 503.") % name
+    if refusal.kind == "unavailable":
+        return _("The callable that gives the cost under “%s” fails, so this gets a 503.") % name
+    if rule := refusal.rule:
+        block = DenialReason(refusal.subject, rule.policy, rule.expires, rule)
+        sentence = _("This request would be blocked %s.") % block.words(typed)
+        return f"{sentence} {block.note()}".strip()
     ends = None if wait is None else refusal.over[0].now + round(wait * 1000)
     return _("This request would be denied %s.") % DenialReason(refusal.subject, name, ends).words()
 

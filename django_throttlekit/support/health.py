@@ -18,7 +18,6 @@ from django_throttlekit.policies.editing import failures
 from django_throttlekit.runtime import hosts
 from django_throttlekit.runtime.database import UNUSABLE, session, writing
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.base import PROBE, Busy, Store, StoreError
 
 _APP = "django_throttlekit"
@@ -38,17 +37,12 @@ class Report:
 
 def warnings() -> list[str]:
     """What makes limits wrong at this moment, in plain words. It costs a few small queries."""
-    runtime = current_runtime()
-    return [
-        *_outage(runtime),
-        *_shared_proxy(runtime),
-        *_hosts_alone(runtime),
-        *failures.warnings(),
-    ]
+    return [*_outage(), *_shared_proxy(), *_hosts_alone(), *failures.warnings()]
 
 
-def _outage(runtime: Runtime) -> Iterator[str]:
-    if runtime.stores.primary.error:
+def _outage() -> Iterator[str]:
+    breaker, mode = current_runtime().stores.primary, current_runtime().config.on_store_error
+    if breaker.error:
         meanwhile = {
             "local": _("each host counts by itself"),
             "allow": _("requests are not limited"),
@@ -57,14 +51,11 @@ def _outage(runtime: Runtime) -> Iterator[str]:
         yield _(
             "The %(store)s store is down. Until it is back, %(meanwhile)s, unless their policy "
             "says otherwise."
-        ) % {
-            "store": runtime.stores.primary.store.name,
-            "meanwhile": meanwhile[runtime.config.on_store_error],
-        }
+        ) % {"store": breaker.store.name, "meanwhile": meanwhile[mode]}
 
 
-def _shared_proxy(runtime: Runtime) -> Iterator[str]:
-    if subject := runtime.addressing.shared_proxy:
+def _shared_proxy() -> Iterator[str]:
+    if subject := current_runtime().addressing.shared_proxy:
         text = _(
             "Several visitors are counted as one client, %s, because they come through a proxy. "
             "Set THROTTLEKIT['TRUSTED_PROXIES'] to the number of proxies in front of the site, "
@@ -73,9 +64,9 @@ def _shared_proxy(runtime: Runtime) -> Iterator[str]:
         yield text % subject
 
 
-def _hosts_alone(runtime: Runtime) -> Iterator[str]:
+def _hosts_alone() -> Iterator[str]:
     names = []
-    if runtime.stores.primary.store.reach == "host":
+    if current_runtime().stores.primary.store.reach == "host":
         with suppress(*UNUSABLE):  # a page that needs the database will say so itself
             names = hosts.counting_alone()
     if names:
@@ -104,7 +95,7 @@ def examine() -> Report:
         vendor=connections[alias].vendor,
         proxies=list(map(str, proxies)) if isinstance(proxies, tuple) else proxies,
         proxies_from=config.proxies_from,
-        faults=[*_store_faults(store), *_database_faults(runtime, alias), *_hosts_alone(runtime)],
+        faults=[*_store_faults(store), *_database_faults(alias), *_hosts_alone()],
         warnings=notes,
     )
 
@@ -122,7 +113,7 @@ def _store_faults(store: Store) -> list[str]:
     return []
 
 
-def _database_faults(runtime: Runtime, alias: str) -> Iterator[str]:
+def _database_faults(alias: str) -> Iterator[str]:
     step = _("The database cannot be reached (%s).")
     try:
         if missing := _unapplied(alias):
@@ -132,7 +123,7 @@ def _database_faults(runtime: Runtime, alias: str) -> Iterator[str]:
         for model in apps.get_app_config(_APP).get_models():
             with session(model.__name__) as rows:
                 rows.first()
-        problems = runtime.loader.load().problems.values()
+        problems = current_runtime().loader.load().problems.values()
         yield from (_("A stored policy is skipped: %s") % problem.text for problem in problems)
         step = _("Our tables cannot be written (%s).")
         _write_and_undo()

@@ -41,7 +41,7 @@ class SyntheticCaller(RequestCaller):
         """With no `method`, it stands for any request of this user at this address."""
         request = _request(method or "GET", url, client.text, user)
         super().__init__(addressing, request, client=client)
-        self.method, self._user = method and request.method, user
+        self.method, self.given_user = method and request.method, user
 
     @classmethod
     def counted_as(
@@ -61,7 +61,7 @@ class SyntheticCaller(RequestCaller):
 
     @property
     def username(self) -> str:
-        return str(self._user.get_username()) if self._user else ""
+        return str(self.given_user.get_username()) if self.given_user else ""
 
     def identify(self, policy: Policy) -> Identity:
         return self._identity or super().identify(policy)
@@ -109,9 +109,9 @@ class SyntheticCaller(RequestCaller):
         return None if self.early else super().loaded_user()
 
     def session_user(self) -> str | None:
-        if self._identity and not self._user and self._identity.subject.startswith("user:"):
+        if self._identity and not self.given_user and self._identity.subject.startswith("user:"):
             return self._identity.subject
-        return self.loaded_user() or subjects.of_user(self._user)
+        return self.loaded_user() or subjects.of_user(self.given_user)
 
 
 def anonymous() -> Any:
