@@ -3,6 +3,7 @@
     python dev.py example [ADDRESS]    serve the example site
     python dev.py test [PYTEST ARGS]   run the tests
     python dev.py lint                 run ruff, mypy and the check of imports
+    python dev.py docs                 build the manual into build/docs, and check its links
     python dev.py bench [NAMES]        run the benchmarks
 
 VENV names the virtual environment (default .venv), and DJANGO a version, such as 5.2.
@@ -90,6 +91,19 @@ def main(task="", *arguments):
         run(PYTHON, "-m", "mypy")
         run(PYTHON, "-m", "mypy", "tests/typed/shop.py")  # our types, as a user's project sees them
         run(str(Path(PYTHON).with_name("lint-imports")))
+    elif task == "docs":
+        install_libraries("docs")
+        run(
+            PYTHON,
+            "-m",
+            "sphinx",
+            "--quiet",
+            "--fail-on-warning",
+            "--fresh-env",
+            "docs",
+            "build/docs",
+        )
+        print("The manual is in build/docs/index.html.")
     elif task == "bench":
         install_programs("wrk")
         install_libraries("bench")

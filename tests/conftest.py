@@ -161,7 +161,9 @@ def recipe(settings, monkeypatch, mount):
         for name, code in blocks.items():
             if name.startswith("myapp/"):
                 monkeypatch.setitem(sys.modules, name[:-3].replace("/", "."), load(code))
-        for name, value in vars(load(blocks.get("settings.py", ""))).items():
+        code = blocks.get("settings.py", "")
+        before = 'THROTTLEKIT = {"POLICIES": {}}\n' if "THROTTLEKIT[" in code else ""
+        for name, value in vars(load(before + code)).items():
             if name.isupper():
                 setattr(settings, name, value)
         assert [m for m in checks.run_checks(tags=["throttlekit"]) if m.level > checks.INFO] == []

@@ -62,6 +62,21 @@ def test_the_manuals_commands_and_its_sample_test(
     )
 
 
+def test_the_readmes_settings_are_those_of_the_guides():
+    def read(*code):
+        return load("INSTALLED_APPS, MIDDLEWARE = [], []\n" + "".join(code))
+
+    sections = [
+        ("docs/tutorial.md", "Add the app"),
+        ("docs/logins.md", "Protect logins"),
+        ("docs/under-attack.md", "A crowd of crawlers"),
+    ]
+    guides = read(*(samples(*section)["settings.py"] for section in sections))
+    readme = read(samples("README.md")["settings.py"])
+    assert readme.THROTTLEKIT["POLICIES"] == guides.THROTTLEKIT["POLICIES"]
+    assert readme.AUTHENTICATION_BACKENDS == guides.AUTHENTICATION_BACKENDS
+
+
 def test_the_reference_is_complete():
     source = "".join(path.read_text() for path in ROOT.glob("django_throttlekit/**/*.py"))
     for page, names in (

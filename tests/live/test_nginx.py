@@ -34,7 +34,7 @@ def test_the_nginx_recipe_counts_visitors_apart_and_its_log_replays():
 
 def test_behind_a_busy_worker_searches_are_shed_and_other_pages_are_served():
     recipe = samples("docs/under-attack.md", "A crowd of crawlers")
-    settings = load(recipe["settings.py"]).THROTTLEKIT
+    settings = load('THROTTLEKIT = {"POLICIES": {}}\n' + recipe["settings.py"]).THROTTLEKIT
     with (
         Site(workers=1, arguments=["--threads", "1"], THROTTLEKIT=settings) as site,
         Nginx(recipe["nginx"], site) as nginx,

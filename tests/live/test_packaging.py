@@ -19,7 +19,7 @@ from tests.support.servers import Server, wait_for
 from tests.support.site import ROOT, Site
 
 README = samples("README.md")
-INSTALL, MIGRATE, TRY, EXAMPLE, TEST = (
+INSTALL, MIGRATE, TRY, EXAMPLE, DOCS, TEST = (
     line.split("#")[0].strip() for line in README["sh"].splitlines()
 )
 URLS = """
@@ -27,10 +27,7 @@ from django.contrib import admin
 from django.contrib.auth import authenticate
 from django.http import HttpResponse
 from django.urls import path
-import answers, anywhere, api, billing, views
-
-def complete(prompt):
-    return prompt, 30000
+import api, billing, views
 
 urlpatterns = [
     path("admin/", admin.site.urls),
@@ -38,8 +35,6 @@ urlpatterns = [
     path("orders/", api.Orders.as_view()),
     path("report/", billing.report),
     path("top-up/", lambda request: HttpResponse(billing.top_up(request.user, "inv-7"))),
-    path("answer/", lambda request: HttpResponse(answers.answer(request.user, "hi", complete))),
-    path("mail/", lambda request: HttpResponse(anywhere.may_mail("ada@example.com"))),
     path("guess/", lambda request: HttpResponse(authenticate(request, username="a", password="b"))),
 ]
 views.contact.csrf_exempt = True
@@ -152,13 +147,12 @@ def test_a_new_project_runs_each_example_of_the_readme(clone, dist, tmp_path, so
         def send(path, count, method="GET"):
             return [site.request(path, None, method, headers=signed_in) for _ in range(count)]
 
-        passing = [("/contact/", 5, "POST"), ("/orders/", 10), ("/answer/", 2), ("/guess/", 5)]
+        passing = [("/contact/", 5, "POST"), ("/orders/", 10), ("/guess/", 5)]
         for path, count, *method in passing:
             assert [a.status for a in send(path, count + 1, *method)] == [200] * count + [429]
-        assert [answer.body for answer in send("/mail/", 4)] == [b"True"] * 3 + [b"False"]
         send("/top-up/", 2)
         assert send("/report/", 2)[1].body == b'{"used": 2, "limit": 1500}'
-        so_far = 26 + 4 + 2 + 2
+        so_far = 23 + 2 + 2
         need("curl")
         tried = run(["sh", "-c", TRY.replace(":8000", f":{site.port}")], project, no_proxy="*")
         counts = re.findall(r"(\d+) HTTP/1.1 (\d+)", tried)
@@ -174,7 +168,8 @@ def test_a_new_project_runs_each_example_of_the_readme(clone, dist, tmp_path, so
 
 
 def test_the_readmes_command_serves_the_example(clone):
-    assert TEST.removeprefix("python ") in (ROOT / ".ci/run").read_text()
+    for command in DOCS, TEST:
+        assert command.removeprefix("python ") in (ROOT / ".ci/run").read_text()
     with Command([sys.executable, *shlex.split(EXAMPLE)[1:]], clone) as site:
         assert re.search(r"as admin, with the password \S+", site.log())
         answers = [site.request("/suggest/") for _ in range(6)]
