@@ -11,7 +11,8 @@ from tests.support.site import Site
 
 
 def test_the_nginx_recipe_counts_visitors_apart_and_its_log_replays():
-    recipe, settings = samples("docs/deploying.md", "Behind nginx"), {}
+    recipe = samples("docs/deploying.md", "Behind nginx")
+    settings = {"THROTTLEKIT": {"POLICIES": {"site": {"rate": "60/min", "paths": ["/*"]}}}}
     exec(recipe["settings.py"], settings)
     with (
         Site(workers=2, THROTTLEKIT=settings["THROTTLEKIT"]) as site,

@@ -273,8 +273,10 @@ def test_an_ipv6_address_cannot_pass_for_a_private_ipv4_one(configure, address):
         ("Behind CloudFront", "CloudFront-Viewer-Address", "2001:db8:{who}:2:3:4:5:6:465{n}"),
     ],
 )
-def test_each_recipe_counts_visitors_apart(recipe, client, heading, header, value):
+def test_each_recipe_counts_visitors_apart(recipe, settings, client, heading, header, value):
     recipe(heading, "docs/deploying.md")
+    policies = {"site": {"rate": "60/min", "paths": ["/*"]}}
+    settings.THROTTLEKIT = {**settings.THROTTLEKIT, "POLICIES": policies}
     for who in 1, 2:
         sent = [
             client.get("/ok/", REMOTE_ADDR="10.0.0.1", headers={header: value.format(n=n, who=who)})

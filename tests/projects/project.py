@@ -62,7 +62,7 @@ class Project:
 
     def own_tests(self):
         """Run the project's tests, which must pass, and give their number."""
-        return int(re.search(r"Ran (\d+) tests", self.manage("test", "--keepdb").stderr)[1])
+        return int(re.search(r"Ran (\d+) test", self.manage("test", "--keepdb").stderr)[1])
 
 
 @dataclass
