@@ -58,7 +58,20 @@ class Three(SimpleTestCase):
 ORDINARY_SUITE = """
 from django.test import SimpleTestCase, TestCase, override_settings
 from django.urls import get_urlconf, set_urlconf
+from django_throttlekit import Policy, limiter
 from django_throttlekit.testing import isolated, limits_off, manual_clock
+
+class Granted(TestCase):
+    policy = Policy("api", "1/month")
+
+    @classmethod
+    def setUpTestData(cls):
+        limiter.grant(cls.policy, "acme", 5)
+
+    def test_the_grant_is_there(self):
+        self.assertEqual(limiter.hit(self.policy, "acme").remaining, 5)
+
+    test_again = test_the_grant_is_there
 
 def statuses(test, count):
     return [test.client.get("/ok/").status_code for _ in range(count)]
@@ -184,7 +197,7 @@ def test_each_test_has_its_own_counters_on_redis_and_touches_no_other_key(
 
 
 def test_an_ordinary_suite_passes_with_nothing_set(tmp_path):
-    run_suite(tmp_path, ORDINARY_SUITE, DJANGO, "Ran 86 tests")
+    run_suite(tmp_path, ORDINARY_SUITE, DJANGO, "Ran 88 tests")
 
 
 def test_under_pytest_the_fixture_alone_isolates_a_test_case(tmp_path):

@@ -1,4 +1,4 @@
-"""Runs the recipes of the pages on quotas and reservations, as they are printed."""
+"""Runs the recipes of the pages on quotas, reservations and tasks, as they are printed."""
 
 import hmac
 import json
@@ -135,7 +135,7 @@ def test_tasks_and_a_command_share_a_partners_pace(recipe, db, clock, naps):
     sent = []
     sys.modules["myapp"].partner = SimpleNamespace(send=lambda order: sent.append(clock.ms))
     with Celery(broker="memory://", fixups=[]):
-        recipe("Pacing calls to a partner", RESERVATIONS)
+        recipe("Pacing calls to a partner", "docs/tasks.md")
         task = sys.modules["myapp.tasks"].send_order
         for order in range(45):
             task(order)
