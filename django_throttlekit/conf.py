@@ -55,30 +55,29 @@ class Config:
     audit_days: int = 30
 
     def addressing(self) -> Addressing:
-        header = meta_name(self.client_ip_header)
         return Addressing(
             proxies=self.trusted_proxies,
-            header=header,
+            header=meta_name(self.client_ip_header),
             ipv6_prefix=self.ipv6_prefix,
             exempt=self.exempt,
             proxy_sign=self.proxy_sign,
         )
 
 
-def _cache(value: object, where: str) -> str:
+def _cache(value: object) -> str:
     if not isinstance(value, str) or value not in settings.CACHES:
         raise ValueError(f"Name an alias in CACHES. {unknown(value, settings.CACHES)}")
     return value
 
 
-def _directory(value: object, where: str) -> Path:
+def _directory(value: object) -> Path:
     path = Path(os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else None
     if not path or not path.is_absolute():
         raise ValueError("Give the absolute path of a directory.")
     return path
 
 
-def _networks(value: object, where: str) -> tuple[Network, ...]:
+def _networks(value: object) -> tuple[Network, ...]:
     networks = []
     for item in items(value):
         try:
@@ -89,16 +88,16 @@ def _networks(value: object, where: str) -> tuple[Network, ...]:
     return tuple(networks)
 
 
-def _proxies(value: object, where: str) -> int | tuple[Network, ...]:
+def _proxies(value: object) -> int | tuple[Network, ...]:
     if isinstance(value, int | float) or str(value).strip().isdigit():
         return whole(value, 0, 20)
-    networks = _networks(value, where)
+    networks = _networks(value)
     if any(network.prefixlen == 0 for network in networks):
         raise ValueError("That trusts every client to name itself. Give the number of proxies.")
     return networks or 0
 
 
-def _header(value: object, where: str) -> str:
+def _header(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[\w-]+", value.strip(), re.ASCII):
         raise ValueError('Give the name of a header, such as "CF-Connecting-IP".')
     return value.strip().removeprefix("HTTP_")
@@ -110,48 +109,48 @@ def _hook(value: object, where: str) -> Hook:
     return Hook(value, where)
 
 
-def _tier(value: object, where: str) -> Hook:
-    hook = _hook(value, where)
+def _tier(value: object) -> Hook:
+    hook = _hook(value, "THROTTLEKIT['TIER']")
     hook.check()
     return hook
 
 
-def _denied_view(value: object, where: str) -> Hook:
-    hook = _hook(value, where)
+def _denied_view(value: object) -> Hook:
+    hook = _hook(value, "THROTTLEKIT['DENIED_VIEW']")
     if not hook.takes(2):
         raise ValueError("It must take (request, decision).")
     return hook
 
 
-def _timeout(value: Any, where: str) -> float:
+def _timeout(value: Any) -> float:
     seconds = float(value) if re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*", str(value)) else 0
     if not 0.001 <= seconds <= 60:
         raise ValueError("Give seconds from 0.001 to 60, such as 0.25.")
     return seconds
 
 
-def _mapping(value: object, where: str) -> Mapping[str, Any]:
+def _mapping(value: object) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError('Give a dict, such as {"site": {"rate": "300/min", "paths": ["/*"]}}.')
     return value
 
 
-_READERS: dict[str, Callable[[Any, str], Any]] = {
-    "ENABLED": lambda value, where: flag(value),
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "ENABLED": flag,
     "CACHE": _cache,
     "STATE_DIR": _directory,
     "POLICIES": _mapping,
     "TRUSTED_PROXIES": _proxies,
     "CLIENT_IP_HEADER": _header,
-    "IPV6_PREFIX": lambda value, where: whole(value, 16, 128),
+    "IPV6_PREFIX": lambda value: whole(value, 16, 128),
     "EXEMPT": _networks,
     "TIER": _tier,
-    "HEADERS": lambda value, where: frozenset(choice(v, HEADER_FAMILIES) for v in items(value)),
+    "HEADERS": lambda value: frozenset(choice(v, HEADER_FAMILIES) for v in items(value)),
     "DENIED_VIEW": _denied_view,
-    "ON_STORE_ERROR": lambda value, where: choice(value, STORE_ERROR_MODES),
+    "ON_STORE_ERROR": lambda value: choice(value, STORE_ERROR_MODES),
     "STORE_TIMEOUT": _timeout,
-    "AUDIT": lambda value, where: flag(value),
-    "AUDIT_DAYS": lambda value, where: whole(value, 1, 3660),
+    "AUDIT": flag,
+    "AUDIT_DAYS": lambda value: whole(value, 1, 3660),
 }
 _MAY_BE_NONE = ("CACHE", "STATE_DIR", "TRUSTED_PROXIES", "TIER", "DENIED_VIEW")
 
@@ -204,7 +203,7 @@ def read() -> tuple[Config, list[ConfigError]]:
             if name not in _READERS:
                 raise ConfigError("E001", where, value, unknown(name, _READERS))
             if value is not None or name not in _MAY_BE_NONE:
-                values[name.lower()] = _READERS[name](value, where)
+                values[name.lower()] = _READERS[name](value)
         except ConfigError as error:
             errors.append(error)
         except ValueError as error:
@@ -221,9 +220,8 @@ def read() -> tuple[Config, list[ConfigError]]:
     config = _with_proxies(Config(policies=policies, **values))
     if config.addressing().header != "HTTP_X_FORWARDED_FOR" and not config.trusted_proxies:
         reason = "It is believed only from a trusted proxy. Set THROTTLEKIT['TRUSTED_PROXIES'] too."
-        errors.append(
-            ConfigError("E002", "THROTTLEKIT['CLIENT_IP_HEADER']", config.client_ip_header, reason)
-        )
+        where = "THROTTLEKIT['CLIENT_IP_HEADER']"
+        errors.append(ConfigError("E002", where, config.client_ip_header, reason))
     return config, errors
 
 

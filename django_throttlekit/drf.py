@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
+from django.utils.functional import classproperty
 from rest_framework import throttling
 from rest_framework.request import Request
 from rest_framework.settings import api_settings
@@ -92,15 +93,11 @@ class PolicyThrottle(Throttle):
         return self.policies or (_named(scope) if scope else ())
 
 
-class _Rates:
-    def __get__(self, instance: object, owner: type) -> Any:
-        return api_settings.DEFAULT_THROTTLE_RATES  # DRF reads them once, at import
-
-
 class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     """DRF's class of this name, with our counting. Subclass it as you would DRF's."""
 
-    THROTTLE_RATES: Any = _Rates()
+    # DRF reads them once, at import.
+    THROTTLE_RATES: Any = classproperty(lambda cls: api_settings.DEFAULT_THROTTLE_RATES)
     rate: Any
     scope_attr: str
 
@@ -136,9 +133,8 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
             rate = rate if numbers == (quota, seconds) else numbers
         if rate is None or rate == (None, None):
             return ()
-        return (
-            Binding(_policy(self.scope or f"{type(self).__module__}.{type(self).__name__}", rate)),
-        )
+        name = self.scope or f"{type(self).__module__}.{type(self).__name__}"
+        return (Binding(_policy(name, rate)),)
 
     def bindings(self, request: Request, view: "APIView", given: _Subjects) -> Sequence[Binding]:
         bindings = self.declared(view)

@@ -41,16 +41,12 @@ def unknown(word: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     if not choices:
         return _("%s is unknown, and there is none to choose from.") % shown(word)
+    facts = {"word": shown(word), "choices": ", ".join(choices)}
     spelled = {choice.lower(): choice for choice in choices}
     for close in get_close_matches(str(word).lower(), spelled, n=1):
-        return _("%(word)s is unknown. Did you mean %(close)r?") % {
-            "word": shown(word),
-            "close": spelled[close],
-        }
-    return _("%(word)s is unknown. Use one of: %(choices)s.") % {
-        "word": shown(word),
-        "choices": ", ".join(choices),
-    }
+        facts["close"] = spelled[close]
+        return _("%(word)s is unknown. Did you mean %(close)r?") % facts
+    return _("%(word)s is unknown. Use one of: %(choices)s.") % facts
 
 
 _quiet_until: dict[object, float] = {}

@@ -18,7 +18,7 @@ from django_throttlekit.runtime.lifetime import aready_runtime, current_runtime,
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.web import current_request, lifecycle, urls
 from django_throttlekit.web.frameworks import expect_rate_limited, handover_to
-from django_throttlekit.web.state import RequestState, enter, publish, state_of
+from django_throttlekit.web.state import enter, open_state, publish, state_of
 
 
 class RateLimitMiddleware:
@@ -59,7 +59,7 @@ class RateLimitMiddleware:
             else:
                 response = self.get_response(request)
         finally:
-            if state := _left_open(request):
+            if state := open_state(request):  # an inner entry point's, whose view raised
                 lifecycle.close(state, response)
         return response
 
@@ -75,7 +75,7 @@ class RateLimitMiddleware:
             else:
                 response = await self.get_response(request)
         finally:
-            if state := _left_open(request):
+            if state := open_state(request):
                 await lifecycle.aclose(state, response)
         return response
 
@@ -116,9 +116,3 @@ def _work(runtime: Runtime, request: HttpRequest) -> _Work | None:
         return None
     match = urls.resolved(request) if compiled.reads_request else None
     return _Work(bindings, handover_to(match.func) if match else None)
-
-
-def _left_open(request: HttpRequest) -> RequestState | None:
-    """The state that an inner entry point left open because its view raised, if any."""
-    state = state_of(request)
-    return state if state and not state.closed else None

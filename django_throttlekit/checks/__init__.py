@@ -29,12 +29,20 @@ _CORS = "corsheaders.middleware.CorsMiddleware"
 
 
 def check(**kwargs: Any) -> list[checks.CheckMessage]:
-    return _messages(problems())
+    config, found = conf.read()
+    try:
+        found += _project(config)
+    except ConfigError as error:  # a decorator's, raised as its module is imported
+        found.append(error)
+    return _messages({problem.text: problem for problem in found}.values())
 
 
 def check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
+    """The warnings of `check --deploy`, about things that only the operator can confirm."""
     config, _errors = conf.read()
-    return _messages(deployment.questions(config))
+    if not config.enabled:
+        return []
+    return _messages([*deployment.proxies(config), *deployment.store_reach(config)])
 
 
 def _messages(found: Iterable[ConfigError]) -> list[checks.CheckMessage]:
@@ -42,24 +50,14 @@ def _messages(found: Iterable[ConfigError]) -> list[checks.CheckMessage]:
     return [kinds[problem.id[-4]](problem.text, id=problem.id) for problem in found]
 
 
-def problems() -> list[ConfigError]:
-    config, found = conf.read()
-    try:
-        found += _project(config)
-    except ConfigError as error:  # a decorator's, raised as its module is imported
-        found.append(error)
-    return list({problem.text: problem for problem in found}.values())
-
-
 def _project(config: conf.Config) -> list[ConfigError]:
     urls = list(routes())
     bindings = [(route, binding) for route in urls for binding in inventory.bindings_at(route.view)]
-    declared = [
-        binding.policy for _route, binding in bindings if isinstance(binding.policy, Policy)
-    ]
+    declared = [each.policy for _route, each in bindings if isinstance(each.policy, Policy)]
     return [
         *_middleware(config),
-        *_views(config, urls),
+        *_unknown_views(config, urls),
+        *_unthrottled_views(config, urls),
         *_policies(config, declared),
         *_missing_policies(config, bindings),
         *_changed_by_decorators(config, bindings),
@@ -92,20 +90,19 @@ def _middleware(config: conf.Config) -> Iterator[ConfigError]:
             yield ConfigError(code, f"MIDDLEWARE[{ours}]", MIDDLEWARE, reason)
 
 
-def _unknown_views(policy: Policy, urls: list[Route]) -> Iterator[ConfigError]:
+def _unknown_views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     names = sorted({route.name for route in urls})
-    excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
-    for option, patterns in ("views", policy.views), ("exclude", excluded):
-        for pattern in patterns:
-            if not any(map(Globs([(pattern, 0)]).matching, names)):
-                reason = f"{gettext('No URL has this name.')} {unknown(pattern, names)}"
-                yield ConfigError("E013", f"{policy.where}[{option!r}]", pattern, reason, option)
-
-
-def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     for policy in config.policies.values():
-        yield from _unknown_views(policy, urls)
+        excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
+        for option, patterns in ("views", policy.views), ("exclude", excluded):
+            where = f"{policy.where}[{option!r}]"
+            for pattern in patterns:
+                if not any(map(Globs([(pattern, 0)]).matching, names)):
+                    reason = f"{gettext('No URL has this name.')} {unknown(pattern, names)}"
+                    yield ConfigError("E013", where, pattern, reason, option)
 
+
+def _unthrottled_views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     per_user = Router((p, Binding(p)) for p in config.policies.values() if p.needs_user)
     for route in urls:
         cls = drf_class(route.view)
@@ -117,9 +114,8 @@ def _views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
                     "django_throttlekit.drf.PolicyThrottle to DEFAULT_THROTTLE_CLASSES or to "
                     "this view's throttle_classes, or exclude the view."
                 )
-                yield ConfigError(
-                    "E012", f"{binding.policy.where} on the view", cls.__name__, reason
-                )
+                where = f"{binding.policy.where} on the view"
+                yield ConfigError("E012", where, cls.__name__, reason)
 
 
 def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigError]:
@@ -131,9 +127,8 @@ def _policies(config: conf.Config, declared: list[Policy]) -> Iterator[ConfigErr
         return
     if not config.cache and family(None) == "unknown":
         reason = "It is new to us, so each host counts alone. To use it, set THROTTLEKIT['CACHE']."
-        yield ConfigError(
-            "W003", "CACHES['default']", settings.CACHES["default"]["BACKEND"], reason
-        )
+        backend = settings.CACHES["default"]["BACKEND"]
+        yield ConfigError("W003", "CACHES['default']", backend, reason)
     for policy in [*config.policies.values(), *declared]:
         try:
             policy.check_size(store.max_bytes, store.name)
@@ -177,9 +172,8 @@ def _changed_by_decorators(
         changes, where = binding.changes or Changes(), f"@ratelimit on {route.name}"
         for hook in hooks_in(tuple(read_options(changes, where).values())):
             hook.check()
-        if changes.keys() == {"cost"} and Binding(binding.policy) in router.at(
-            route.path, route.name
-        ):
+        only_cost = changes.keys() == {"cost"}
+        if only_cost and Binding(binding.policy) in router.at(route.path, route.name):
             reason = (
                 f"The middleware has charged {binding.policy!r} by then, at its own cost. "
                 "Exclude this view from the policy, or give the policy a cost callable."
@@ -192,9 +186,8 @@ def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     for policy in config.policies.values():
         if policy.exclude and not (policy.paths or policy.views):
             reason = 'It narrows paths or views, and there are none. Add "paths": ["/*"].'
-            yield ConfigError(
-                "W004", f"{policy.where}['exclude']", policy.options["exclude"], reason
-            )
+            where = f"{policy.where}['exclude']"
+            yield ConfigError("W004", where, policy.options["exclude"], reason)
         cost = policy.cost if isinstance(policy.cost, int) else 0
         if any(0 < x.capacity < cost for x in policy.limits if x.is_rate):
             reason = "That is above the limit, so every request is denied. Lower it."
@@ -205,6 +198,5 @@ def _idle(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
         view, _ours = inventory.throttles_on(route.view)
         if getattr(view, "throttle_scope", None) in config.policies and not view.throttle_classes:
             reason = "No throttle reads it. Add PolicyThrottle to the view's throttle_classes."
-            yield ConfigError(
-                "W004", f"{type(view).__name__}.throttle_scope", view.throttle_scope, reason
-            )
+            where = f"{type(view).__name__}.throttle_scope"
+            yield ConfigError("W004", where, view.throttle_scope, reason)

@@ -59,14 +59,7 @@ def _is_wal(connection: BaseDatabaseWrapper) -> bool:
     return False
 
 
-def questions(config: conf.Config) -> Iterator[ConfigError]:
-    """The warnings of `check --deploy`, about things that only the operator can confirm."""
-    if config.enabled:
-        yield from _proxies(config)
-        yield from _store(config)
-
-
-def _proxies(config: conf.Config) -> Iterator[ConfigError]:
+def proxies(config: conf.Config) -> Iterator[ConfigError]:
     counts = conf.others_proxy_counts()
     if config.trusted_proxies is None:
         state = (
@@ -83,7 +76,7 @@ def _proxies(config: conf.Config) -> Iterator[ConfigError]:
     yield ConfigError("W005", conf.OUR_PROXIES, None, f"{state} {fix}")
 
 
-def _store(config: conf.Config) -> Iterator[ConfigError]:
+def store_reach(config: conf.Config) -> Iterator[ConfigError]:
     try:
         store = choose(config.cache, config.state_dir, config.store_timeout)[0]
     except (ImportError, KeyError, ValueError, ImproperlyConfigured):

@@ -23,7 +23,7 @@ from django_throttlekit.logins.attempts import Attempt
 from django_throttlekit.logins.policies import GUARD, is_guarded
 from django_throttlekit.runtime.lifetime import ready_runtime
 from django_throttlekit.web import frameworks
-from django_throttlekit.web.state import state_of
+from django_throttlekit.web.state import open_state
 
 _TIMEOUT = 10  # the seconds for which a login waits for the verdicts on others
 
@@ -165,8 +165,7 @@ def _refuse(attempt: Attempt, outcome: Outcome) -> NoReturn:
     if served:
         answered = served.resolver_match is not None  # only a view's exceptions reach middleware
     else:
-        state = state_of(request) if request else None  # that of a decorator
-        answered = bool(state and not state.closed)
+        answered = bool(request and open_state(request))  # that of a decorator
     raise LoginRefused(outcome.decision, outcome) if answered else PermissionDenied
 
 

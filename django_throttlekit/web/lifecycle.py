@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import cast
+from typing import TypeGuard
 
 from asgiref.sync import sync_to_async
 from django.db import connections
@@ -45,7 +45,8 @@ def serve(
         state.raised = error
         if not _is_ours_to_answer(error, opened):
             raise
-        response = _answer_after_rollback(state, cast(RateLimited, error))
+        response = refuse(state, state.add_raised(error))
+        _roll_back()
     finally:
         if opened and not is_left_to_middleware(state, response):
             close(state, response)
@@ -72,7 +73,7 @@ async def aserve(
         state.raised = error
         if not _is_ours_to_answer(error, opened):
             raise
-        response = await arefuse(state, state.add_raised(cast(RateLimited, error)))
+        response = await arefuse(state, state.add_raised(error))
     finally:
         if opened and not is_left_to_middleware(state, response):
             await aclose(state, response)
@@ -171,14 +172,13 @@ def _admit(state: RequestState, outcome: Outcome, handover: Handover | None) -> 
     return outcome.refusal
 
 
-def _is_ours_to_answer(error: Exception, opened: bool) -> bool:
+def _is_ours_to_answer(error: Exception, opened: bool) -> TypeGuard[RateLimited]:
     """Whether to answer a view's RateLimited here. The middleware does if it is installed."""
     return isinstance(error, RateLimited) and opened and current_request.current.get() is None
 
 
-def _answer_after_rollback(state: RequestState, error: RateLimited) -> HttpResponseBase:
-    response = refuse(state, state.add_raised(error))
+def _roll_back() -> None:
+    """Do to ATOMIC_REQUESTS' transactions what an exception would have, had it gone on."""
     for connection in connections.all(initialized_only=True):
         if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
-            connection.set_rollback(True)  # as the exception would have, had it gone on
-    return response
+            connection.set_rollback(True)

@@ -23,9 +23,11 @@ from django_throttlekit.web import lifecycle, openapi, responses
 from django_throttlekit.web.callers import RequestCaller
 from django_throttlekit.web.headers import retry_after
 from django_throttlekit.web.stacks import on_operation, outermost_stack
-from django_throttlekit.web.state import RequestState, state_of
-from django_throttlekit.web.urls import Route, routes
+from django_throttlekit.web.state import RequestState, open_state, state_of
+from django_throttlekit.web.urls import routes
 
+View = Callable[..., HttpResponseBase]
+AsyncView = Callable[..., Awaitable[HttpResponseBase]]
 Answer = HttpResponseBase | None  # None lets the operation run
 
 
@@ -37,30 +39,18 @@ def install() -> None:
 
 
 def _view(
-    view: Callable[..., HttpResponseBase],
-    this: object,
-    request: HttpRequest,
-    /,
-    *args: object,
-    **kwargs: object,
+    view: View, this: object, request: HttpRequest, /, *args: object, **kwargs: object
 ) -> HttpResponseBase:
-    compat.complete_mock(request, view, kwargs)
     call = partial(view, this, request, *args, **kwargs)
-    with _leaving(request):
+    with _serving(request, view, kwargs):
         return lifecycle.serve(current_runtime(), request, None, call)
 
 
 async def _aview(
-    view: Callable[..., Awaitable[HttpResponseBase]],
-    this: object,
-    request: HttpRequest,
-    /,
-    *args: object,
-    **kwargs: object,
+    view: AsyncView, this: object, request: HttpRequest, /, *args: object, **kwargs: object
 ) -> HttpResponseBase:
-    compat.complete_mock(request, view, kwargs)
     call = partial(view, this, request, *args, **kwargs)
-    with _leaving(request):
+    with _serving(request, view, kwargs):
         return await lifecycle.aserve(current_runtime(), request, None, call)
 
 
@@ -71,9 +61,8 @@ def _checks(check: Callable[..., Answer], operation: Operation, request: HttpReq
     if not state or (bindings := _due(state, operation, answer)) is None:
         return answer
     runtime = ready_runtime()
-    outcome = decide(
-        runtime, RequestCaller(runtime.addressing, request), bindings, earlier=state.outcome
-    )
+    caller = RequestCaller(runtime.addressing, request)
+    outcome = decide(runtime, caller, bindings, earlier=state.outcome)
     state.add(outcome)
     if outcome.refusal and lifecycle.is_for_denied_view(outcome.refusal, runtime.config):
         return lifecycle.refuse(state, outcome.refusal)
@@ -97,7 +86,8 @@ async def _achecks(
 
 
 @contextmanager
-def _leaving(request: HttpRequest) -> Iterator[None]:
+def _serving(request: HttpRequest, view: compat.Wrapper, kwargs: dict[str, Any]) -> Iterator[None]:
+    compat.complete_mock(request, view, kwargs)
     try:
         yield
     finally:
@@ -107,7 +97,7 @@ def _leaving(request: HttpRequest) -> Iterator[None]:
 
 @contextmanager
 def _checking(request: HttpRequest) -> Iterator[RequestState | None]:
-    if (state := state_of(request)) is None or state.closed:
+    if (state := open_state(request)) is None:
         yield None
         return
     state.stage = "checks"
@@ -170,10 +160,9 @@ def _operation_details(
 ) -> dict[str, Any]:
     details, known = describe(schema, operation), vars(schema)
     if "throttlekit_routes" not in known:
-        found: dict[Operation, Route] = {
+        known["throttlekit_routes"] = {
             each: route for route in routes() for each in compat.operations_of(route.view)
         }
-        known["throttlekit_routes"] = found
     route, snapshot = known["throttlekit_routes"].get(operation), current_runtime().loader.snapshot
     routed = snapshot.router.at(route.path, route.name) if route else ()
     if openapi.may_refuse(snapshot, [*routed, *on_operation(operation)], operation.methods):

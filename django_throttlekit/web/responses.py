@@ -54,11 +54,8 @@ def _problem(refusal: Violation) -> HttpResponse:
     if refusal.kind in ("blocked", "shed", "invalid") and refusal.applied:
         violated = (refusal.applied.policy.label,)
     status = status_of(refusal)
-    return HttpResponse(
-        _problem_body(status, violated, seconds, refusal.message),
-        "application/problem+json",
-        status,
-    )
+    body = _problem_body(status, violated, seconds, refusal.message)
+    return HttpResponse(body, "application/problem+json", status)
 
 
 @lru_cache(1024)
@@ -108,7 +105,6 @@ def _previous_page(request: HttpRequest) -> str:
 
 @cache
 def _our_page() -> Template:
-    source = (
-        files("django_throttlekit").joinpath("templates/throttlekit/429.html").read_text("utf-8")
-    )
-    return Engine(libraries={"i18n": "django.templatetags.i18n"}).from_string(source)
+    page = files("django_throttlekit").joinpath("templates/throttlekit/429.html")
+    engine = Engine(libraries={"i18n": "django.templatetags.i18n"})
+    return engine.from_string(page.read_text("utf-8"))

@@ -120,18 +120,17 @@ def _exception(refusal: Violation, outcome: Outcome) -> exceptions.APIException:
         return _reworded(exceptions.Throttled(retry_after(refusal.decision.retry_after)), detail)
     if refusal.kind == "shed":
         return StoreUnavailable(detail or None, "overloaded")
-    return {400: exceptions.ParseError, 403: exceptions.PermissionDenied, 503: StoreUnavailable}[
-        status
-    ]()
+    if status == 503:
+        return StoreUnavailable()
+    return exceptions.PermissionDenied() if status == 403 else exceptions.ParseError()
 
 
 def _detail(refusal: Violation, outcome: Outcome) -> str:
     """The policy's message or, of several limits, which one refused. Blank for DRF's own words."""
     seconds, applied = refusal.decision.retry_after, refusal.applied
     shows_numbers = applied and applied.policy.parsed["headers"]
-    if refusal.message or not (
-        len(outcome.shown) > 1 and refusal.over and seconds and shows_numbers
-    ):
+    is_one_of_several = refusal.over and len(outcome.shown) > 1
+    if refusal.message or not (is_one_of_several and seconds and shows_numbers):
         return refusal.message
     limit = refusal.over[0].charge.limit
     rate = _("%d at once") % limit.quota if limit.slots else Rate(limit.quota, limit.window)

@@ -215,7 +215,7 @@ async def _aguarded(
 
 @cache
 def _this_thread() -> threading.local:
-    """ChargeRecord on first use, so that under gevent it is one that knows of greenlets."""
+    """Made on first use, so that under gevent it is one that knows of greenlets."""
     return threading.local()
 
 

@@ -41,10 +41,6 @@ class RequestState:
     def __init__(self, runtime: Runtime, request: HttpRequest) -> None:
         self.runtime, self.request = runtime, request
 
-    @property
-    def decision(self) -> Decision:
-        return self.refusal.decision if self.refusal else self.outcome.decision
-
     def add(self, outcome: Outcome) -> None:
         """Take in an entry point's outcome, and show it to the view."""
         self.outcome = outcome
@@ -57,7 +53,8 @@ class RequestState:
             self.unreserved += (outcome,)
         if outcome.planned.deferred:
             self.deferred = (*(self.deferred or ()), *outcome.planned.deferred)
-        publish(self.request, self.decision, bool(self.refusal) or outcome.flagged is not None)
+        decision = (self.refusal or outcome).decision
+        publish(self.request, decision, bool(self.refusal) or outcome.flagged is not None)
 
     def add_raised(self, error: RateLimited) -> Violation:
         """Take in a refusal that the view met by itself, through `limiter.reserve`."""
@@ -91,6 +88,12 @@ def enter(runtime: Runtime, request: HttpRequest) -> tuple[RequestState, bool]:
 
 def state_of(request: HttpRequest) -> RequestState | None:
     return vars(plain_request(request)).get(ATTRIBUTE)
+
+
+def open_state(request: HttpRequest) -> RequestState | None:
+    """The request's state, unless it has none or that is closed."""
+    state = vars(plain_request(request)).get(ATTRIBUTE)
+    return state if state and not state.closed else None
 
 
 def publish(request: HttpRequest, decision: Decision, limited: bool) -> None:

@@ -56,13 +56,13 @@ def _walk(resolver: URLResolver, path: str, namespace: str) -> Iterator[Route]:
 
 def resolved(request: HttpRequest) -> ResolverMatch | None:
     """What the request resolves to. Django itself finds out only after all middleware."""
-    return request.resolver_match or resolve(request.path_info, _urlconf(request))
+    return request.resolver_match or resolve(request.path_info, vars(request).get("urlconf"))
 
 
 def resolve(path: str, urlconf: str | None = None) -> ResolverMatch | None:
     if not (urlconf := urlconf or getattr(settings, "ROOT_URLCONF", None)):
         return None
-    resolver = _resolver(urlconf)
+    resolver = _loaded(get_resolver(urlconf))
     try:
         if len(path) > MAX_CACHED_PATH:
             return resolver.resolve(path)
@@ -76,10 +76,6 @@ def _resolve_recent(resolver: URLResolver, path: str, language: str | None) -> R
     return resolver.resolve(path)
 
 
-def _resolver(urlconf: str) -> URLResolver:
-    return _loaded(get_resolver(urlconf))
-
-
 @lru_cache(256)
 def _loaded(resolver: URLResolver) -> URLResolver:
     """Import a URLconf outside the request, or its views would seem to be decorated for that."""
@@ -90,10 +86,6 @@ def _loaded(resolver: URLResolver) -> URLResolver:
     finally:
         set_urlconf(serving)
     return resolver
-
-
-def _urlconf(request: HttpRequest) -> str | None:
-    return vars(request).get("urlconf")
 
 
 def bindings_at(router: Router, path: str, urlconf: str | None = None) -> tuple[Binding, ...]:
@@ -121,7 +113,7 @@ def route_at(path: str, urlconf: str | None = None) -> str | None:
 
 
 def _is_translated(urlconf: str) -> bool:
-    _resolver(urlconf)  # before the next line would import it in its own way
+    _loaded(get_resolver(urlconf))  # before the next line would import it in its own way
     return is_language_prefix_patterns_used(urlconf)[0]
 
 
@@ -167,8 +159,8 @@ def only_redirects(request: HttpRequest, response: HttpResponseBase) -> bool:
 
     Django's middleware makes such a redirect from a 404, after ours has seen the request.
     """
-    path, urlconf = request.path_info, _urlconf(request) or getattr(settings, "ROOT_URLCONF", "")
-    match = resolved(request)
+    path, match = request.path_info, resolved(request)
+    urlconf = vars(request).get("urlconf") or getattr(settings, "ROOT_URLCONF", "")
     if response.status_code == 301 and (
         not match or getattr(match.func, "__name__", "") == "catch_all_view"
     ):
