@@ -22,13 +22,18 @@ SECOND_PASS = 3.0  # seconds, within which workers write the denials and charges
 def at_stake(client: ClientProfile) -> Iterator[str]:
     """A sentence for each thing that an erasure would give to the client, or take from them."""
     for row in quotas.present().filter(_mentioning(client, "subject")):
-        if client.owns(row.subject) and row.used:
+        if _is_part_of(client, row.subject) and row.used:
             sentence = _("Under “%(policy)s”, it forgets the %(used)d used in the present period.")
             yield sentence % {"policy": row.policy, "used": row.used}
     granted = QuotaGrant.objects.filter(_mentioning(client, "subject"))
-    theirs = set(filter(client.owns, granted.values_list("subject", flat=True)))
+    theirs = {s for s in granted.values_list("subject", flat=True) if _is_part_of(client, s)}
     if credit := quotas.unspent(theirs):
         yield _("It takes away %d of unspent credit.") % credit
+
+
+def _is_part_of(client: ClientProfile, subject: str) -> bool:
+    """Whether the subject's quotas go with the client, who may be several of its parts."""
+    return client.owns(subject) or any(f"+{name}+" in f"+{subject}+" for name in client.subjects)
 
 
 def erase(client: ClientProfile) -> str:

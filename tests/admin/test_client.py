@@ -401,6 +401,18 @@ def test_erasing_a_present_quota_says_how_much_and_needs_the_right_to_grant(conf
     assert "Periods of quotas: 1." in desk.do("erase", sure="on").message
 
 
+def test_erasing_two_parts_of_a_longer_subject_needs_the_right_to_grant_too(configure, ada):
+    configure(api={"rate": "9/month", "key": ["ip", "user", "header:x-app"]})
+    whole = [ip_address("192.0.2.1"), ada, "app"]
+    limiter.hit("api", whole, 7)
+    limiter.grant("api", whole, 5)
+    desk = Desk(staff("view_client", "erase_client"), f"ip:192.0.2.1+user:{ada.pk}")
+    assert "the 7 used" in desk.page.text
+    assert "5 of unspent credit" in desk.page.text
+    assert "Nothing was erased" in desk.do("erase", sure="on").page.text
+    assert (QuotaUsage.objects.count(), QuotaGrant.objects.count()) == (1, 1)
+
+
 def test_with_the_store_down_it_claims_neither_a_state_nor_a_reset(settings, configure, look, ada):
     configure(api={"rate": "2/h", "key": "user"})
     with Redis() as server:
