@@ -15,14 +15,15 @@ class ThrottlekitConfig(AppConfig):
 
     def ready(self) -> None:
         from django_throttlekit import checks
+        from django_throttlekit.compat.servers import at_uvicorn_exit
         from django_throttlekit.compat.testrunner import around_each_test
-        from django_throttlekit.runtime import isolation, shutdown
+        from django_throttlekit.runtime import isolation, lifetime
 
         import_module("django_throttlekit.runtime.changes")  # it connects its receivers
         around_each_test(isolation.run_test)
         register(checks.check, "throttlekit")
         register(checks.check_deployment, "throttlekit", deploy=True)
-        shutdown.watch_uvicorn()
+        at_uvicorn_exit(lifetime.write_last)
         _install_guard()
         setting_changed.connect(_install_guard)
         if apps.is_installed("drf_spectacular"):

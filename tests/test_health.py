@@ -132,7 +132,7 @@ def serve(production, monkeypatch, tmp_path, clock):
         for _ in range(0, minutes, 5):
             for name, volume in volumes.items():
                 monkeypatch.setattr(hosts.socket, "gethostname", lambda name=name: name)
-                hosts.HostTrace(EmbeddedStore(tmp_path / volume, "counters")).leave()
+                hosts.trace(EmbeddedStore(tmp_path / volume, "counters"))
                 clock.advance(1)
             clock.advance(300)
 

@@ -38,23 +38,21 @@ def ends_without_warning() -> bool:
     return bool(process and is_standard and process.daemon)
 
 
-def at_pool_exit(job: Callable[[], None]) -> None:
-    """A multiprocessing worker ends with `os._exit`, and runs only these finalizers before."""
+def at_worker_exit(job: Callable[[], None]) -> None:
+    """Run `job` at the end of a pool's worker, whose `os._exit` skips `atexit`."""
     if multiprocessing := sys.modules.get("multiprocessing.util"):
-        multiprocessing.Finalize(None, job, exitpriority=0)
+        multiprocessing.Finalize(None, job, exitpriority=0)  # its workers run only these
+    if celery := sys.modules.get("celery.signals"):
+        celery.worker_process_shutdown.connect(job)  # it passes keyword arguments
+    if "RQ_JOB_ID" in os.environ:  # RQ forks for each job, and has no hook at all
+        leave = os._exit
 
+        def finish_and_leave(status: int) -> NoReturn:
+            try:
+                job()
+            finally:
+                leave(status)
 
-def at_rq_job_exit(job: Callable[[], None]) -> None:
-    """RQ forks for each job, and that process ends with `os._exit` and no hook at all."""
-    leave = os._exit
-
-    def finish_and_leave(status: int) -> NoReturn:
-        try:
-            job()
-        finally:
-            leave(status)
-
-    if "RQ_JOB_ID" in os.environ:
         os._exit = finish_and_leave
 
 

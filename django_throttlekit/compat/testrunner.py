@@ -2,11 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
 from types import ModuleType
-from typing import Any
-
-from django.core.cache.backends.base import BaseCache
 
 from django_throttlekit.compat.imports import when_imported
 from django_throttlekit.compat.wrapping import wrap_on_class
@@ -30,18 +26,3 @@ def around_each_test(wrapper: Callable[..., object]) -> None:
             wrap_on_class(testcases.SimpleTestCase, method, wrapper)
 
     when_imported("django.test.testcases", wrap)
-
-
-def on_clear(backend: type[BaseCache], job: Callable[[], None]) -> None:
-    """Run `job` whenever a cache of this class is cleared. A cache sends no signal for that."""
-    clear = backend.clear
-    if getattr(clear, "job", None) is job:
-        return
-
-    @wraps(clear)
-    def clearing(*args: Any, **kwargs: Any) -> None:
-        job()
-        clear(*args, **kwargs)
-
-    vars(clearing)["job"] = job
-    backend.clear = clearing  # type: ignore[method-assign]

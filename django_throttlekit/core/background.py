@@ -22,14 +22,12 @@ IDLE = 2.0  # seconds after which a pool's thread with no job ends, and its conn
 RETRY = 60.0  # the most seconds before a periodic job that failed is tried again
 
 
-def run_logged(name: str, work: Callable[[], object]) -> bool:
-    """Run work that has no caller to handle its error, and log that. False if it failed."""
+def run_logged(name: str, work: Callable[[], object]) -> None:
+    """Run work that has no caller to handle its error, and log that."""
     try:
         work()
     except Exception:
         log_seldom(name, "%s failed, and will be tried again.", name, trace=True)
-        return False
-    return True
 
 
 class Periodic:

@@ -11,7 +11,7 @@ from django.db import Error, OperationalError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_throttlekit.compat.connections import reconfigured, unwatched
-from django_throttlekit.stores.base import Busy, Contended, attempts
+from django_throttlekit.stores.base import Contended, attempts
 from django_throttlekit.stores.host_lock import hang_up, host_lock
 
 # The database is down or not migrated, the app is not installed, or there is no database at all.
@@ -109,19 +109,17 @@ def _begin_alone(connection: BaseDatabaseWrapper, stack: ExitStack) -> None:
     stack.enter_context(reconfigured(connection, {}, timeout=1, transaction_mode="EXCLUSIVE"))
     if patience and wants_lull and _begin_in_wal_lull(connection, stack, patience):
         return
-    try:
-        for _ in attempts(longest_pause=0.1):
-            try:
-                if connection.connection is None:
-                    with connection.cursor() as cursor:
-                        cursor.execute("PRAGMA busy_timeout = 0")
-                stack.enter_context(transaction.atomic(connection.alias))
-                return
-            except OperationalError as error:
-                if "locked" not in str(error):
-                    raise
-    except Busy:
-        raise OperationalError("database is locked") from None
+    for _ in attempts(longest_pause=0.1):
+        try:
+            if connection.connection is None:
+                with connection.cursor() as cursor:
+                    cursor.execute("PRAGMA busy_timeout = 0")
+            stack.enter_context(transaction.atomic(connection.alias))
+            return
+        except OperationalError as error:
+            if "locked" not in str(error):
+                raise
+    raise OperationalError("database is locked")
 
 
 def _begin_in_wal_lull(
@@ -132,25 +130,24 @@ def _begin_in_wal_lull(
     In that mode no lock shows an open transaction, and any commit makes its later write fail.
     An open connection does show. One may stay open for good, so the wait has an end.
     """
-    with suppress(Busy):
-        for waited in attempts(longest_pause=0.02):
-            if waited > patience():
-                break
-            try:
-                with connection.cursor() as cursor:
-                    cursor.execute("PRAGMA busy_timeout = 0")
-                    if cursor.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
-                        break
-                    # The lock lasts until the connection closes. It is taken on this cursor, since
-                    # `atomic` leaves its own open if it fails, and that would put off the closing.
-                    for statement in "PRAGMA locking_mode = EXCLUSIVE", "BEGIN EXCLUSIVE", "COMMIT":
-                        cursor.execute(statement)
-                stack.enter_context(transaction.atomic(connection.alias))
-                return True
-            except OperationalError as error:
-                if "locked" not in str(error):
-                    raise
-                connection.close()  # in this locking mode, a failed try keeps the locks that it got
+    for waited in attempts(longest_pause=0.02):
+        if waited > patience():
+            break
+        try:
+            with connection.cursor() as cursor:
+                cursor.execute("PRAGMA busy_timeout = 0")
+                if cursor.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+                    break
+                # The lock lasts until the connection closes. It is taken on this cursor, since
+                # `atomic` leaves its own open if it fails, and that would put off the closing.
+                for statement in "PRAGMA locking_mode = EXCLUSIVE", "BEGIN EXCLUSIVE", "COMMIT":
+                    cursor.execute(statement)
+            stack.enter_context(transaction.atomic(connection.alias))
+            return True
+        except OperationalError as error:
+            if "locked" not in str(error):
+                raise
+            connection.close()  # in this locking mode, a failed try keeps the locks that it got
     return False
 
 

@@ -6,7 +6,6 @@ from datetime import timedelta
 from itertools import combinations
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.types import Op
 from django_throttlekit.runtime.database import session, writing
@@ -17,25 +16,20 @@ OVERLAP = timedelta(minutes=15)  # longer than an old and a new container run to
 RECENT = timedelta(hours=1)
 
 
-class HostTrace:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.leave = Periodic(self._write, EVERY, first=FIRST)
-
-    def _write(self) -> None:
-        """Note in the database that this host's store is in use."""
-        if self._store.reach != "host":
-            return
-        with suppress(StoreError, Busy):  # an outage has its own report
-            # Not by the host's name: containers that share a volume share a store.
-            [reading] = self._store.run(Op.HIT, BIRTH)[1]
-            now = moment(clock.now())
-            seen = {"name": socket.gethostname()[:255], "last_at": now}
-            with writing("Host") as hosts:
-                hosts.update_or_create(
-                    store=reading.reset, defaults=seen, create_defaults={**seen, "first_at": now}
-                )
-                hosts.filter(last_at__lt=now - timedelta(days=7)).delete()
+def trace(store: Store) -> None:
+    """Note in the database that this host's store is in use."""
+    if store.reach != "host":
+        return
+    with suppress(StoreError, Busy):  # an outage has its own report
+        # Not by the host's name: containers that share a volume share a store.
+        [reading] = store.run(Op.HIT, BIRTH)[1]
+        now = moment(clock.now())
+        seen = {"name": socket.gethostname()[:255], "last_at": now}
+        with writing("Host") as hosts:
+            hosts.update_or_create(
+                store=reading.reset, defaults=seen, create_defaults={**seen, "first_at": now}
+            )
+            hosts.filter(last_at__lt=now - timedelta(days=7)).delete()
 
 
 def counting_alone() -> list[str]:

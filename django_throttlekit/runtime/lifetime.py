@@ -1,8 +1,10 @@
 """The process's one runtime: built on first use, and anew after a fork or a change of settings."""
 
+import atexit
 import os
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 
 from asgiref.sync import sync_to_async
 from django.core.signals import setting_changed
@@ -10,10 +12,11 @@ from django.dispatch import receiver
 
 from django_throttlekit import conf
 from django_throttlekit.compat.connections import follow_greenlets
+from django_throttlekit.compat.servers import at_uvicorn_exit
 from django_throttlekit.compat.testrunner import under_test
 from django_throttlekit.core.forks import ForkSafeLock
-from django_throttlekit.runtime import shutdown, testparts
-from django_throttlekit.runtime.process import Runtime, in_production
+from django_throttlekit.runtime import testparts
+from django_throttlekit.runtime.process import ProductionRuntime, Runtime
 from django_throttlekit.stores.base import Store
 
 _current: Runtime | None = None
@@ -42,8 +45,9 @@ def _build(testing: bool) -> Runtime:
     config, errors = conf.read()
     if errors:
         raise errors[0]
-    config = testparts.scope.applied_to(config)
-    runtime = testparts.for_tests(config) if testing else in_production(config)
+    if testparts.scope.limits_off:
+        config = replace(config, enabled=False)
+    runtime = testparts.InlineRuntime(config) if testing else ProductionRuntime(config, write_last)
     for policy in config.policies.values():
         runtime.loader.check(policy)
     return runtime
@@ -60,7 +64,7 @@ def ready_runtime() -> Runtime:
 async def aready_runtime() -> Runtime:
     runtime = current_runtime()
     if runtime.loader.stale and runtime.config.enabled:
-        shutdown.watch_uvicorn()
+        at_uvicorn_exit(write_last)
         await sync_to_async(runtime.refresh)()
     return runtime
 
@@ -119,8 +123,9 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@shutdown.on_stop
-def _write_last() -> None:
+@atexit.register
+def write_last(**kwargs: object) -> None:
+    """Write what waits in memory, at a graceful stop. This may be run more than once."""
     _notice_fork()
     if _current:
         _current.writer.drain()

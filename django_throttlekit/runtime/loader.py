@@ -32,7 +32,7 @@ _CHANGES = [Charge("changes", Limit(Algorithm.ANCHORED_WINDOW, 10**9, DAY, 10**9
 
 
 class Loader:
-    """Holds the snapshot. A subclass says when it is read anew."""
+    """Holds the snapshot, and reads it anew when it is told to."""
 
     def __init__(self, configured: Mapping[str, Policy], stores: Failover) -> None:
         self._configured, self._stores = configured, stores
@@ -42,7 +42,7 @@ class Loader:
 
     @property
     def stale(self) -> bool:
-        """Whether `refresh` must run before this request. Every request asks."""
+        """Whether the runtime's `refresh` must run before this request. Every request asks."""
         return True
 
     def check(self, policy: Policy) -> None:
@@ -71,9 +71,6 @@ class Loader:
             elif removed or added:
                 self.snapshot = self.snapshot.with_overrides(self._index)
             self._stored = found
-
-    def refresh(self) -> None:
-        raise NotImplementedError
 
     def announce(self, parts: Iterable[str] = (config_reader.EVERYTHING,)) -> None:
         """Tell every worker that stored policies or overrides have changed."""

@@ -25,9 +25,6 @@ class SlotRenewer:
     def keep(self, holder: Renewable) -> None:
         with self._lock:
             self._held.add(holder)
-        self.start()
-
-    def start(self) -> None:
         self._thread.start()
 
     def renew(self, older_than: float = LEASE / 3000) -> None:

@@ -5,29 +5,24 @@ These parts start no thread, make no file, and use the test's own database conne
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from django.core.signals import request_finished, request_started
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_throttlekit.audit.denial_buffer import Audit
-from django_throttlekit.audit.reached import Reached
 from django_throttlekit.audit.totals import Totals
-from django_throttlekit.compat.testrunner import on_clear
+from django_throttlekit.compat.wrapping import wrap_on_class
 from django_throttlekit.conf import Config
 from django_throttlekit.core.lazy import Lazy
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.overrides import bans
 from django_throttlekit.runtime.config_reader import StoredConfig
 from django_throttlekit.runtime.database import model
-from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.runtime.process import Runtime
-from django_throttlekit.runtime.queue_time import QueueTime
-from django_throttlekit.runtime.renewals import SlotRenewer
 from django_throttlekit.runtime.writer import Buffer, Writer
 from django_throttlekit.stores import selection
 from django_throttlekit.stores.base import Store
@@ -76,21 +71,8 @@ class Scope:
     ledger: Lazy["Traces"] = field(default_factory=lambda: Lazy(_new_traces))
     used: list[RecordingFailover] = field(default_factory=list)
 
-    def applied_to(self, config: Config) -> Config:
-        return replace(config, enabled=False) if self.limits_off else config
-
 
 scope = Scope()
-
-
-class InlineLoader(Loader):
-    """Reads before each request, so that a test's rows count and never outlive it."""
-
-    def refresh(self) -> None:
-        try:
-            self.load()
-        except Exception:  # each runner has its own way to refuse a test the database
-            self.install(StoredConfig(rows=[]))
 
 
 class InlineWriter(Writer):
@@ -98,15 +80,11 @@ class InlineWriter(Writer):
 
     urgent = True
 
-    def __init__(self, buffers: Sequence[Buffer], on_start: Callable[[], None]) -> None:
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
         super().__init__(buffers)
-        self._on_start = on_start
         self._connection: BaseDatabaseWrapper | None = None
         request_started.connect(self._forget)
         request_finished.connect(self._write_held)
-
-    def start(self) -> None:
-        self._on_start()
 
     def write_now(self, in_request: bool) -> None:
         if not self.pending:
@@ -141,48 +119,42 @@ class InlineWriter(Writer):
             connections[connection.alias] = own
 
 
-class IdleRenewer(SlotRenewer):
-    def start(self) -> None:
-        """No thread renews the slots of a test."""
-
-
-def _empty_memory() -> None:
+def _clear(clear_cache: Callable[..., object], *args: object, **kwargs: object) -> None:
+    """Make a test's `cache.clear()` empty the counters too. A cache sends no signal for that."""
     scope.memory.clear()
     scope.ledger.get().erase()
+    clear_cache(*args, **kwargs)
 
 
 def _stores(config: Config) -> list[Store]:
     if server := selection.cache_server(config.cache, config.store_timeout, scope.namespace):
         return [server, scope.memory]
-    on_clear(selection.backend(config.cache), _empty_memory)
+    wrap_on_class(selection.backend(config.cache), "clear", _clear)
     return [scope.memory]
 
 
-def for_tests(config: Config) -> Runtime:
-    from django_throttlekit.quotas.inline import InlineLedger
+class InlineRuntime(Runtime):
+    def __init__(self, config: Config) -> None:
+        from django_throttlekit.quotas.inline import InlineLedger
 
-    addressing, metrics, audit = config.addressing(), Metrics(), Audit(config.audit_days)
-    stores = RecordingFailover(_stores(config), config.on_store_error, metrics)
-    if scope.namespace:
-        scope.used.append(stores)
-    ledger = InlineLedger(stores, scope.namespace, scope.ledger.get())
-    loader = InlineLoader(config.policies, stores)
-    banned = bans.Bans(loader.announce)
-    return Runtime(
-        config=config,
-        addressing=addressing,
-        stores=stores,
-        loader=loader,
-        audit=audit,
-        lazy_ledger=Lazy(lambda: ledger),
-        totals=Totals(config.audit_days),  # written only when a page of the admin reads them
-        keys=KeyWatch(),
-        bans=banned,
-        reached=Reached(stores),
-        queue=QueueTime(addressing),
-        writer=InlineWriter([banned, audit, ledger], on_start=ledger.catch_up),
-        renewer=IdleRenewer(),
-        metrics=metrics,
-        at_start_up=lambda: None,  # the test runner has run the checks
-        close_old_connections=lambda: None,  # that would end the test's transaction
-    )
+        metrics = Metrics()
+        stores = RecordingFailover(_stores(config), config.on_store_error, metrics)
+        if scope.namespace:
+            scope.used.append(stores)
+        super().__init__(config, stores, metrics)
+        ledger = InlineLedger(stores, scope.namespace, scope.ledger.get())
+        self._ledger, self._catch_up = Lazy(lambda: ledger), ledger.catch_up
+        self.loader = Loader(config.policies, stores)
+        self.totals = Totals(config.audit_days)  # written only when a page of the admin reads them
+        self.bans = bans.Bans(self.loader.announce)
+        self.writer = InlineWriter([self.bans, self.audit, ledger])
+        self.renewer.close()  # no thread renews the slots of a test
+
+    def refresh(self) -> None:
+        """Read before each request, so that a test's rows count and never outlive it."""
+        self.metrics.look_for_provider()
+        self._catch_up()
+        try:
+            self.loader.load()
+        except Exception:  # each runner has its own way to refuse a test the database
+            self.loader.install(StoredConfig(rows=[]))

@@ -10,7 +10,6 @@ from django.db import NotSupportedError
 from django_throttlekit.compat.servers import ends_without_warning, pauses_between_requests
 from django_throttlekit.core.background import Runner
 from django_throttlekit.errors import log_seldom
-from django_throttlekit.runtime import shutdown
 from django_throttlekit.runtime.database import UNUSABLE, using_host_lock
 
 INTERVAL, URGENT, DRAIN = 0.5, 0.2, 10.0  # seconds
@@ -48,9 +47,6 @@ class Writer:
     def pending(self) -> bool:
         return any(buffer.pending for buffer in self.buffers)
 
-    def start(self) -> None:
-        """Called before a request is decided."""
-
     def write_now(self, in_request: bool) -> None:
         raise NotImplementedError
 
@@ -80,10 +76,6 @@ class BackgroundWriter(Writer):
         self.thread = Runner("writer", INTERVAL, self.write)
         self._failures = 0
         self._writing = threading.Lock()
-
-    def start(self) -> None:
-        if self.thread.start():
-            shutdown.watch_pool_worker()
 
     def add(self, buffer: Buffer, chore: Callable[[], None], save: Callable[[], bool]) -> None:
         """Take on the ledger, which is built later, and is written first.
@@ -144,13 +136,11 @@ def _attempt(job: Callable[[], None], name: str) -> bool:
     """Run one of the writer's jobs, whose error must not starve the next. False if it failed."""
     try:
         job()
+        return True
     except NotSupportedError as error:
         log_seldom(name, "%s cannot be written to this database (%r).", name, error, every=600)
-        return False
     except UNUSABLE as error:
         log_seldom(name, "%s cannot be written yet (%r).", name, error, every=600)
-        return False
     except Exception:
         log_seldom((name, "fault"), "%s cannot be written.", name, trace=True)
-        return False
-    return True
+    return False

@@ -110,14 +110,13 @@ class Store:
 
 
 def attempts(longest_pause: float = 0.01) -> Iterator[float]:
-    """Pace the tries at something contended. Yields the seconds waited; ends by raising Busy."""
+    """Pace the tries at something contended. Yields the seconds waited, up to PATIENCE."""
     started, pause = time.monotonic(), longest_pause / 50
     yield 0
     while (waited := time.monotonic() - started) < PATIENCE:
         time.sleep(random.uniform(0, pause))
         pause = min(pause * 2, longest_pause)
         yield waited
-    raise Busy
 
 
 @contextmanager

@@ -145,7 +145,7 @@ def test_the_test_environment_can_be_told():
 
 def test_clearing_a_cache_can_be_heard():
     backend, heard = type("Own", (LocMemCache,), {}), []
-    testrunner.on_clear(backend, lambda: heard.append(True))
+    wrapping.wrap_on_class(backend, "clear", lambda clear, cache: heard.append(True))
     backend("own", {}).clear()
     assert heard == [True]
 

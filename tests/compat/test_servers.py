@@ -10,10 +10,10 @@ import uvicorn
 def test_a_pool_worker_runs_our_job_as_it_ends():
     code = """
 import multiprocessing
-from django_throttlekit.compat.servers import at_pool_exit
+from django_throttlekit.compat.servers import at_worker_exit
 
 def work():
-    at_pool_exit(lambda: print("job", flush=True))
+    at_worker_exit(lambda: print("job", flush=True))
 
 worker = multiprocessing.get_context("fork").Process(target=work)
 worker.start()

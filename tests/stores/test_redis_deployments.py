@@ -18,7 +18,6 @@ from django_throttlekit import Policy, limiter
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.stores.failover import breaker
-from django_throttlekit.stores.failover.denial_cache import DenialCache
 from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.stores.redis import diagnosis, protocol
@@ -37,7 +36,7 @@ COMMANDS = sorted(set(re.findall(r"(?:call|read)\('(\w+)'", protocol.SCRIPT.deco
 class RealWorker(Worker):
     def __init__(self, store):
         Failover.__init__(
-            self, [store, MemoryStore()], "local", meter=Metrics(), denial_cache=DenialCache()
+            self, [store, MemoryStore()], "local", meter=Metrics(), cache_denials=True
         )
 
     def recovers(self):

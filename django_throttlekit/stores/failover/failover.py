@@ -16,8 +16,6 @@ from django_throttlekit.stores.failover.denial_cache import DenialCache
 from django_throttlekit.stores.failover.outage import Outage, Source
 from django_throttlekit.stores.sharding import by_subject, refunds, run_sharded
 
-__all__ = ["Failover", "Result", "Source"]
-
 T = TypeVar("T")
 _THREADS = 16  # for the calls of an event loop that have to block
 _HIT, _PEEK = Op.HIT, Op.PEEK  # looking a member up on its enum is slow
@@ -39,13 +37,13 @@ class Failover:
         on_error: str,
         *,
         meter: Meter,
-        denial_cache: DenialCache | None = None,
+        cache_denials: bool = False,
         threaded: bool = True,
     ) -> None:
         """The first of `stores` is the primary. Unless `threaded`, callers probe and recover."""
         self.all = [Breaker(store, meter, threaded) for store in stores]
         self.primary = self.all[0]
-        self.denial_cache = denial_cache
+        self.denial_cache, self._cache_denials = DenialCache(), cache_denials
         self._outage = Outage(self.all, on_error, threaded)
         self._recovery, self._last_readings = self._outage.recovery, self._outage.last_readings
         self._has_fallback = len(stores) > 1
@@ -65,7 +63,7 @@ class Failover:
         for charge in theirs:
             self._last_readings.settle(charge)
         self._tell(Op.SETTLE, theirs)
-        self._changed(charges)
+        self.denial_cache.forget(charges)
 
     async def asettle(self, source: Source, charges: Sequence[Charge]) -> None:
         """`settle` for an event loop. The caller shields it from cancellation."""
@@ -80,7 +78,7 @@ class Failover:
         except (StoreError, Busy) as error:
             await self._on_thread(self._outage.missed, Op.SETTLE, charges, error)
         finally:
-            self._changed(charges)
+            self.denial_cache.forget(charges)
 
     def renew(self, source: Source, leases: Sequence[Charge]) -> list[Charge] | None:
         """Take leases again, whatever their limits. Gives them with new receipts, or None."""
@@ -96,14 +94,14 @@ class Failover:
     def restore(self, charges: Sequence[Charge]) -> None:
         """Raise quotas to their `balance`. If the store is down, that is sent later."""
         self._tell(Op.RESTORE, charges)
-        self._changed(charges)
+        self.denial_cache.forget(charges)
 
     def reset(self, charges: Sequence[Charge]) -> bool:
         """Forget counters. False if the store could not be reached, and is told later."""
         for charge in charges:
             self._last_readings.forget(charge)
         done = self._tell(Op.RESET, charges)
-        self._changed(charges)
+        self.denial_cache.forget(charges)
         return done
 
     def close(self) -> None:
@@ -112,14 +110,10 @@ class Failover:
             breaker.store.close()
 
     def _recall(self, op: Op, charges: Sequence[Charge], asked: float) -> Result | None:
-        if self.denial_cache and asked < self.denial_cache.until and op is _HIT:
+        if asked < self.denial_cache.until and op is _HIT:
             answer = self.denial_cache.recall(charges)
             return answer and Result(*answer, charges)
         return None
-
-    def _changed(self, charges: Sequence[Charge]) -> None:
-        if self.denial_cache:
-            self.denial_cache.forget(charges)
 
     def _is_scattered(self, charges: Sequence[Charge]) -> bool:
         return self.primary.store.scattered and len(by_subject(charges)) > 1
@@ -209,7 +203,7 @@ class Failover:
     ) -> Result:
         now, readings = answer
         if not source.degraded:
-            if self.denial_cache and op is _HIT and not readings[0].receipt:
+            if self._cache_denials and op is _HIT and not readings[0].receipt:
                 self.denial_cache.note(charges, answer, asked)
             return Result(now, readings, charges, source)
         if source.unavailable:
