@@ -15,7 +15,7 @@ from django_throttlekit import Policy, limiter
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.stores.embedded import EmbeddedStore
+from django_throttlekit.stores.embedded.store import EmbeddedStore
 from tests.support.servers import Memcached, Postgres
 
 IN_FLIGHT, SECONDS, ROUND_TRIP, LIMIT = 350, 3, 0.004, 200_000

@@ -13,7 +13,7 @@ from django_throttlekit import limiter
 from django_throttlekit.models import Denial, Host, StoredPolicy
 from django_throttlekit.runtime import hosts
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.stores.embedded import EmbeddedStore
+from django_throttlekit.stores.embedded.store import EmbeddedStore
 from django_throttlekit.support import health
 from tests.support.servers import free_port, wait_for
 

@@ -23,7 +23,6 @@ from django_throttlekit.quotas.spool import Spool
 from django_throttlekit.runtime import hosts
 from django_throttlekit.runtime.keywatch import KeyWatch
 from django_throttlekit.runtime.loader import Loader, PollingLoader
-from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.runtime.queue_time import QueueTime
 from django_throttlekit.runtime.renewals import SlotRenewer
 from django_throttlekit.runtime.writer import BackgroundWriter, Writer
@@ -46,8 +45,8 @@ class Runtime:
     writer: Writer
     _ledger: Lazy["Ledger"]
 
-    def __init__(self, config: Config, stores: Failover, metrics: Metrics) -> None:
-        self.config, self.stores, self.metrics = config, stores, metrics
+    def __init__(self, config: Config, stores: Failover) -> None:
+        self.config, self.stores, self.metrics = config, stores, stores.metrics
         self.addressing = config.addressing()
         self.audit = Audit(config.audit_days)
         self.keys = KeyWatch()
@@ -81,13 +80,12 @@ class ProductionRuntime(Runtime):
 
     def __init__(self, config: Config, last_job: Callable[[], None]) -> None:
         """`last_job` is run at the end of a pool's worker, which skips `atexit`."""
-        metrics = Metrics()
         chosen = choose(config.cache, config.state_dir, config.store_timeout)
-        stores = Failover(chosen, config.on_store_error, meter=metrics, cache_denials=True)
-        super().__init__(config, stores, metrics)
+        stores = Failover(chosen, config.on_store_error, cache_denials=True)
+        super().__init__(config, stores)
         self._last_job = last_job
         self._spool, self._ledger = Spool(config.state_dir), Lazy(self._load_ledger)
-        self.loader = PollingLoader(config.policies, stores, on_poll=metrics.look_for_provider)
+        self.loader = PollingLoader(config.policies, stores, on_poll=self.metrics.look_for_provider)
         self.totals = Totals(
             config.audit_days, due_now=lambda: self.writer.stopping or not self.loader.in_use
         )

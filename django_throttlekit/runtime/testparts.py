@@ -21,7 +21,6 @@ from django_throttlekit.overrides import bans
 from django_throttlekit.runtime.config_reader import StoredConfig
 from django_throttlekit.runtime.database import model
 from django_throttlekit.runtime.loader import Loader
-from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.runtime.writer import Buffer, Writer
 from django_throttlekit.stores import selection
@@ -36,8 +35,8 @@ if TYPE_CHECKING:  # production imports this module too, and may have no use for
 class RecordingFailover(Failover):
     """Notes each counter that it is asked about, so that a test's own can be deleted."""
 
-    def __init__(self, stores: list[Store], on_error: str, metrics: Metrics) -> None:
-        super().__init__(stores, on_error, meter=metrics, threaded=False)
+    def __init__(self, stores: list[Store], on_error: str) -> None:
+        super().__init__(stores, on_error, threaded=False)
         self._touched: dict[str, Charge] = {}
 
     def run(self, op: Op, charges: Sequence[Charge]) -> Result:
@@ -137,11 +136,10 @@ class InlineRuntime(Runtime):
     def __init__(self, config: Config) -> None:
         from django_throttlekit.quotas.inline import InlineLedger
 
-        metrics = Metrics()
-        stores = RecordingFailover(_stores(config), config.on_store_error, metrics)
+        stores = RecordingFailover(_stores(config), config.on_store_error)
         if scope.namespace:
             scope.used.append(stores)
-        super().__init__(config, stores, metrics)
+        super().__init__(config, stores)
         ledger = InlineLedger(stores, scope.namespace, scope.ledger.get())
         self._ledger, self._catch_up = Lazy(lambda: ledger), ledger.catch_up
         self.loader = Loader(config.policies, stores)

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import Algorithm, Answer, Charge, Limit, Op
@@ -59,16 +59,6 @@ class Contended(Exception):
 
     def __init__(self, rival: object = None) -> None:
         self.rival = rival  # what tells one hold on the lock from the next, if anything does
-
-
-class Meter(Protocol):
-    """Hears how store calls went, while it is `on`."""
-
-    on: bool
-
-    def store_error(self, store: str) -> None: ...
-
-    def store_time(self, store: str, seconds: float) -> None: ...
 
 
 class Store:

@@ -66,7 +66,7 @@ class LazyEmbeddedStore(Store):
 
 
 def _embedded(state_dir: Path, filename: str) -> Store:
-    from django_throttlekit.stores.embedded import EmbeddedStore
+    from django_throttlekit.stores.embedded.store import EmbeddedStore
 
     return EmbeddedStore(state_dir, filename)
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from django_throttlekit.compat.imports import when_imported
+from django_throttlekit.compat.testrunner import when_imported
 
 
 @pytest.mark.parametrize("zipped", [False, True])

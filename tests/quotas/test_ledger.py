@@ -27,7 +27,6 @@ from django_throttlekit.quotas.spool import Spool
 from django_throttlekit.quotas.thresholds import Announcer
 from django_throttlekit.runtime.database import writing
 from django_throttlekit.runtime.lifetime import current_runtime, ready_runtime
-from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.signals import threshold_reached
 from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.host_lock import host_lock
@@ -58,7 +57,7 @@ class Worker:
     """A ledger, and the engine's way of calling it."""
 
     def __init__(self, store=None, *, of=None, state_dir=None):
-        self.stores = of.stores if of else Failover([store], "local", meter=Metrics())
+        self.stores = of.stores if of else Failover([store], "local")
         self.ledger = of.ledger if of else Ledger(self.stores, spool=state_dir and Spool(state_dir))
 
     def ask(self, op, asked):

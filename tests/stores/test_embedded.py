@@ -17,8 +17,9 @@ from django.core.management import CommandError, call_command
 from django_throttlekit import Policy
 from django_throttlekit.core.step import step
 from django_throttlekit.core.types import Charge, Op
-from django_throttlekit.stores.embedded import EmbeddedStore, pages
+from django_throttlekit.stores.embedded import pages
 from django_throttlekit.stores.embedded import store as module
+from django_throttlekit.stores.embedded.store import EmbeddedStore
 from django_throttlekit.stores.memory import MemoryStore
 from tests.support.servers import AS_ROOT
 

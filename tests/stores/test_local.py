@@ -13,7 +13,7 @@ import pytest
 from django_throttlekit import Policy, limiter
 from django_throttlekit.core.types import Charge, Op
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.stores.embedded import EmbeddedStore
+from django_throttlekit.stores.embedded.store import EmbeddedStore
 from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.stores.selection import choose
 

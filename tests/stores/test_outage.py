@@ -8,7 +8,6 @@ import pytest
 from django_throttlekit.core.calendar import period_ends
 from django_throttlekit.core.rates import MONTH
 from django_throttlekit.core.types import Algorithm, Balance, Charge, Limit, Op
-from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.stores.base import Late, NotApplied, StoreError
 from django_throttlekit.stores.failover import breaker, last_readings, pending_writes
 from django_throttlekit.stores.failover.failover import Failover
@@ -68,7 +67,7 @@ class Flaky(MemoryStore):
 
 class Worker(Failover):
     def __init__(self, store, host, on_error="local"):
-        super().__init__([store, host], on_error, meter=Metrics(), threaded=False)
+        super().__init__([store, host], on_error, threaded=False)
 
     def hit(self, *limits, cost=1, subject="a", **fields):
         return self.run(Op.HIT, [Charge(subject, limit, cost, **fields) for limit in limits])

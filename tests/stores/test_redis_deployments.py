@@ -16,7 +16,6 @@ from django.core.cache import caches
 
 from django_throttlekit import Policy, limiter
 from django_throttlekit.core.types import Charge, Op
-from django_throttlekit.runtime.metrics import Metrics
 from django_throttlekit.stores.failover import breaker
 from django_throttlekit.stores.failover.failover import Failover
 from django_throttlekit.stores.memory import MemoryStore
@@ -35,9 +34,7 @@ COMMANDS = sorted(set(re.findall(r"(?:call|read)\('(\w+)'", protocol.SCRIPT.deco
 
 class RealWorker(Worker):
     def __init__(self, store):
-        Failover.__init__(
-            self, [store, MemoryStore()], "local", meter=Metrics(), cache_denials=True
-        )
+        Failover.__init__(self, [store, MemoryStore()], "local", cache_denials=True)
 
     def recovers(self):
         wait_for(lambda: not self._recovery.pending)

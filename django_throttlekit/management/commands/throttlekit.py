@@ -19,7 +19,7 @@ from django_throttlekit.management.subcommands import (
     upkeep,
 )
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.stores.embedded import EmbeddedStore
+from django_throttlekit.stores.embedded.store import EmbeddedStore
 
 # Each is run by its name in lower case.
 _CLASSES: list[type[Subcommand]] = [

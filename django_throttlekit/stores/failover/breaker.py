@@ -8,17 +8,10 @@ from collections.abc import Sequence
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.background import Pool
+from django_throttlekit.core.metrics import Metrics
 from django_throttlekit.core.types import Answer, Charge, Op
 from django_throttlekit.errors import logger
-from django_throttlekit.stores.base import (
-    PATIENCE,
-    Busy,
-    Late,
-    Meter,
-    NotApplied,
-    Store,
-    StoreError,
-)
+from django_throttlekit.stores.base import PATIENCE, Busy, Late, NotApplied, Store, StoreError
 
 COOL_DOWN = 0.5  # seconds between probes
 _STALE = 5.0  # seconds after which a failed probe says nothing of the present
@@ -40,13 +33,13 @@ class Breaker:
     Waiting for a permit is no failure, or a flood could switch the store off.
     """
 
-    def __init__(self, store: Store, meter: Meter, threaded: bool) -> None:
+    def __init__(self, store: Store, metrics: Metrics, threaded: bool) -> None:
         self.store = store
         self.error: str | None = None  # why the store, or one of its nodes, is down
         self.changes: deque[tuple[float, str | None]] = deque(maxlen=20)  # (time, error)
         self.recoveries = 0
         self.skew = 0  # how far the store's clock was ahead of this host's at the last probe
-        self._meter, self._prober = meter, Pool("probe", 1) if threaded else None
+        self._metrics, self._prober = metrics, Pool("probe", 1) if threaded else None
         self._whole = Circuit("", store.width)
         self._circuits = {"": self._whole}
         self._probe_at = 0.0
@@ -77,7 +70,7 @@ class Breaker:
         if reason := circuit.error:  # also if it failed while this call waited for a permit
             circuit.permits.put(None)
             raise NotApplied(reason)
-        started = self._meter.on and time.perf_counter()
+        started = self._metrics.on and time.perf_counter()
         try:
             return self.store.run(op, charges)
         except StoreError as error:
@@ -86,7 +79,7 @@ class Breaker:
         finally:
             circuit.permits.put(None)
             if started:
-                self._meter.store_time(self.store.name, time.perf_counter() - started)
+                self._metrics.store_time(self.store.name, time.perf_counter() - started)
 
     async def acall(self, op: Op, charges: Sequence[Charge]) -> Answer | None:
         """`call` on the event loop itself, or None if it would have to block."""
@@ -97,7 +90,7 @@ class Breaker:
             circuit.permits.get_nowait()
         except queue.Empty:
             return None
-        answer, started = None, self._meter.on and time.perf_counter()
+        answer, started = None, self._metrics.on and time.perf_counter()
         try:
             if call := self.store.start(op, charges):
                 answer = await call
@@ -107,7 +100,7 @@ class Breaker:
         finally:
             circuit.permits.put(None)
         if answer and started:
-            self._meter.store_time(self.store.name, time.perf_counter() - started)
+            self._metrics.store_time(self.store.name, time.perf_counter() - started)
         return answer
 
     def probe_if_due(self, circuit: Circuit) -> None:
@@ -146,8 +139,7 @@ class Breaker:
     def _fail(self, circuit: Circuit, error: StoreError) -> None:
         self._probe_at = time.monotonic() + COOL_DOWN
         self._change(circuit, str(error))
-        if self._meter.on:
-            self._meter.store_error(self.store.name)
+        self._metrics.store_error(self.store.name)
         self.store.drop(circuit.node)
 
     def _change(self, circuit: Circuit, error: str | None) -> None:

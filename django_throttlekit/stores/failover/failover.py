@@ -8,9 +8,10 @@ from functools import partial
 from typing import TypeVar
 
 from django_throttlekit.core.background import Pool
+from django_throttlekit.core.metrics import Metrics
 from django_throttlekit.core.records import Record
 from django_throttlekit.core.types import Answer, Charge, Op, Reading
-from django_throttlekit.stores.base import Busy, Meter, NotApplied, Store, StoreError, batches
+from django_throttlekit.stores.base import Busy, NotApplied, Store, StoreError, batches
 from django_throttlekit.stores.failover.breaker import Breaker
 from django_throttlekit.stores.failover.denial_cache import DenialCache
 from django_throttlekit.stores.failover.outage import Outage, Source
@@ -36,12 +37,12 @@ class Failover:
         stores: list[Store],
         on_error: str,
         *,
-        meter: Meter,
         cache_denials: bool = False,
         threaded: bool = True,
     ) -> None:
         """The first of `stores` is the primary. Unless `threaded`, callers probe and recover."""
-        self.all = [Breaker(store, meter, threaded) for store in stores]
+        self.metrics = Metrics()
+        self.all = [Breaker(store, self.metrics, threaded) for store in stores]
         self.primary = self.all[0]
         self.denial_cache, self._cache_denials = DenialCache(), cache_denials
         self._outage = Outage(self.all, on_error, threaded)
