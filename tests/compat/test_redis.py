@@ -33,7 +33,8 @@ def test_a_reply_makes_the_descriptor_readable(library, redis_server):
     ],
 )
 def test_a_cache_gives_the_pool_of_its_primary(settings, backend):
-    urls = ["redis://127.0.0.1:1", "redis://127.0.0.1:2"]
+    # URLs that no other test uses, since django-redis keeps one pool for each.
+    urls = ["redis://127.0.0.1:1/7", "redis://127.0.0.1:2/7"]
     settings.CACHES = {"default": {"BACKEND": backend, "LOCATION": urls}}
     client = cache_client(caches.create_connection("default"))
     assert client.get_client(write=True).connection_pool.connection_kwargs["port"] == 1

@@ -13,6 +13,8 @@ from django_throttlekit.runtime import database
 from django_throttlekit.runtime.writer import BackgroundWriter
 from django_throttlekit.stores import base
 
+pytestmark = pytest.mark.skipif(connection.vendor != "sqlite", reason="WAL mode is SQLite's")
+
 
 @pytest.fixture(autouse=True)
 def _wal(transactional_db):
