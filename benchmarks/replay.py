@@ -33,7 +33,7 @@ def measure(path, name, write, lines, clients, rate):
     with open(path, "w") as log:
         log.writelines(write(request) + "\n" for request in requests(lines, clients))
     started, out = time.perf_counter(), io.StringIO()
-    deque(Reader([path]), 0)
+    deque(Reader([path], "X_FORWARDED_FOR", lambda text: None), 0)
     read = time.perf_counter()
     call_command("throttlekit", "replay", path, "--rate", rate, "--json", stdout=out)
     reading, replaying = read - started, time.perf_counter() - read

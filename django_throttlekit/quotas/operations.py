@@ -94,6 +94,11 @@ def records(found: QuerySet[QuotaUsage]) -> Iterator[dict[str, object]]:
     coming = found.iterator()
     while batch := list(islice(coming, _NAMES_AT_ONCE)):
         named = instances_of(row.subject for row in batch)
+        # A period that a new billing date has replaced does not know what was spent since.
+        if with_credit := [row for row in batch if row.granted and row.takes_credit]:
+            accounts = rows.accounts_at(found, [*map(rows.row_key_of, with_credit)])
+            for row in with_credit:
+                rows.offered(row, accounts)
         for row in batch:
             name = str(named.get(row.subject, ""))
             yield {field: name if field == "name" else getattr(row, field) for field in FIELDS}

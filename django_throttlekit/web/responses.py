@@ -51,7 +51,8 @@ def wants_page(request: HttpRequest) -> bool:
 def _problem(refusal: Violation) -> HttpResponse:
     seconds = retry_after(refusal.decision.retry_after)
     violated = tuple([each.charge.limit.label for each in refusal.over])
-    if refusal.kind in ("blocked", "shed", "invalid") and refusal.applied:
+    is_for_all = refusal.rule and not refusal.rule.policy  # a block that no one policy accounts for
+    if refusal.kind in ("blocked", "shed", "invalid") and refusal.applied and not is_for_all:
         violated = (refusal.applied.policy.label,)
     status = status_of(refusal)
     body = _problem_body(status, violated, seconds, refusal.message)

@@ -75,6 +75,7 @@ def test_from_a_new_project_to_a_denial_that_is_lifted(project, page):  # noqa: 
 
 def test_the_checklists_commands_and_the_sample_test_pass(project):
     project.append("settings.py", 'THROTTLEKIT["TRUSTED_PROXIES"] = 0')
+    project.append("settings.py", 'SILENCED_SYSTEM_CHECKS = ["mail.E001"]')  # from Django 6.1
     lines = samples("docs/going-live.md")["sh"].splitlines()
     check, doctor = (run(project, line) for line in lines)
     assert re.findall(r"throttlekit\.(W\d+)", check.stderr) == ["W006"]  # as the checklist says

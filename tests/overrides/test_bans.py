@@ -66,6 +66,12 @@ def test_the_refusal_that_starts_a_ban_tells_its_length(probe, client):
     assert client.get("/.env", REMOTE_ADDR=SCANNER)["Retry-After"] == "86400"
 
 
+def test_a_ban_names_no_policy_that_merely_matches(configure, probe, client):
+    configure(probes=PROBES, site={"rate": "300/min", "paths": ["/*"]})
+    probe()
+    assert client.get("/ok/", REMOTE_ADDR=SCANNER).json()["violated-policies"] == []
+
+
 def test_a_network_and_a_user_can_be_banned(configure, probe, visit, client, admin_user):
     configure(probes={**PROBES, "key": "ip/24"})
     probe()

@@ -114,6 +114,13 @@ def test_revoking_without_the_tier_counts_what_is_reserved(configure, clock, org
         assert limiter.revoke("api", org, "a") == 50
 
 
+def test_a_replaced_period_does_not_list_credit_that_was_spent_since(plans, org):
+    limiter.grant("api", org, 5, lasting=True)
+    plans["now"] = Plan("0/month", renews=date(2027, 1, 15))
+    limiter.hit("api", org, 5)
+    assert [row["granted"] for row in run("usage --json")] == [5, 0]
+
+
 def test_a_downgrade_eats_no_credit_and_an_upgrade_frees_some(plans, org, notices):
     plans["now"] = "1000/month"
     limiter.grant("api", org, 500, lasting=True)
