@@ -1,5 +1,7 @@
 """Only what was served is billed, and nothing is served for less than it costs."""
 
+from uuid import uuid4
+
 import pytest
 from asgiref.sync import async_to_sync
 from django.http import HttpResponse
@@ -52,7 +54,7 @@ def test_under_a_plan_a_server_error_is_free(configure, mount, view, options, bi
 @pytest.mark.parametrize("more", [{}, {"concurrency": 1}])
 def test_a_stream_of_ninjas_is_charged_once(configure, mount, more):
     streaming = pytest.importorskip("ninja.streaming", reason="Ninja streams from 1.6 on.")
-    api = NinjaAPI(urls_namespace="stream")
+    api = NinjaAPI(urls_namespace=uuid4().hex)
 
     @api.get("/", response=streaming.JSONL[int])
     @ratelimit("100/month", **more)
@@ -109,7 +111,7 @@ def by_query(request):
 )
 def test_a_cost_that_cannot_be_told_refuses_the_request(configure, mount, web, at, query, status):
     policy = Policy("dear", "1000/month", cost=by_query)
-    api = NinjaAPI(throttle=throttles.PolicyThrottle(policy), urls_namespace="dear")
+    api = NinjaAPI(throttle=throttles.PolicyThrottle(policy), urls_namespace=uuid4().hex)
     api.get("/")(lambda request: {})
     in_drf = Api.as_view(throttle_classes=[drf.PolicyThrottle.using(policy)])
     mount(path("ninja/", api.urls), view=ratelimit(policy)(ok), drf=in_drf)

@@ -1,5 +1,7 @@
 """`max_wait`: who is shed, by which header, and what a wrong clock does."""
 
+from uuid import uuid4
+
 import pytest
 from django.http import HttpResponse
 from django.urls import path
@@ -141,7 +143,7 @@ def test_a_dry_run_only_records(send):
 def test_a_shed_request_spends_nothing_at_any_entry_point(send, configure, mount, kind, rf):
     configure(site={"rate": "5/h", "paths": "/*", "key": "global"}, TRUSTED_PROXIES=1)
     shedding = ratelimit(max_wait="200ms", message="We are busy.")
-    api = NinjaAPI(urls_namespace="shed")
+    api = NinjaAPI(urls_namespace=uuid4().hex)
     api.get("/")(shedding(lambda request: {}))
     view = type("Shed", (Api,), {"get": shedding(lambda self, request: ok(request))}).as_view()
     mount(path("ninja/", api.urls), view=shedding(ok), drf=view)

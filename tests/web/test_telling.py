@@ -1,5 +1,7 @@
 """`headers`, `message` and `limit_reached`: what a client and the project are told."""
 
+from uuid import uuid4
+
 import pytest
 from django.urls import path
 from django.utils.translation import gettext_lazy
@@ -50,7 +52,7 @@ def test_other_policies_keep_theirs(configure, client, clock):
 @pytest.mark.parametrize("text", [TEXT, gettext_lazy(TEXT)])
 def test_a_message_is_text_in_every_answer(configure, mount, client, text):
     policy = Policy("reset", "0/h", message=text)
-    api = NinjaAPI(throttle=ninja.PolicyThrottle(policy), urls_namespace="told")
+    api = NinjaAPI(throttle=ninja.PolicyThrottle(policy), urls_namespace=uuid4().hex)
     api.get("/")(lambda request: {})
     mount(
         path("ninja/", api.urls),
