@@ -11,7 +11,7 @@ from benchmarks.harness import address, configured, project, race, request, tabl
 from benchmarks.views import POLICIES, bare
 from django_throttlekit import Policy, limiter
 from django_throttlekit.runtime.lifetime import current_runtime, discard_runtime
-from tests.support.servers import Redis, wait_for
+from tests.support.servers import Redis
 
 
 def resident_mb():
@@ -71,11 +71,9 @@ def stored_rows():
     StoredPolicy.objects.bulk_create(
         StoredPolicy(name=f"p{n}", rate="5/min", paths=[f"/other/{n}/*"]) for n in range(1000)
     )
-    loader.announce()
-    full = wait_for(
-        lambda: len(loader.snapshot.rows) == 1000 and loader.snapshot.overrides and loader.snapshot
-    )
     loader.thread.stop()
+    full = loader.load()
+    assert len(full.rows) == 1000
     assert view(request("101.2.3.4")).status_code == 403
     limited = timed(view)
 
