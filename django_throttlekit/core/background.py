@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 from django_throttlekit.compat.servers import will_fork_unseen
 from django_throttlekit.errors import log_seldom
@@ -122,6 +123,7 @@ class Pool:
         # The inboxes of idle threads. The latest is used first, so that spare ones can end.
         self._idle: list[queue.SimpleQueue[_Task | None]] = []
         self._backlog: deque[_Task] = deque()
+        self._threads: WeakSet[threading.Thread] = WeakSet()
         self._lock = threading.RLock()
 
     def submit(self, job: Callable[..., T], *arguments: object) -> Future[T]:
@@ -131,7 +133,8 @@ class Pool:
             if self._idle:
                 self._idle.pop().put(task)
             elif self._room:
-                _start_thread(self._name, partial(self._serve, task, os.getpid()))
+                serve = partial(self._serve, task, os.getpid())
+                self._threads.add(_start_thread(self._name, serve))
                 self._room -= 1
             else:
                 self._backlog.append(task)
@@ -156,9 +159,10 @@ class Pool:
         """Call this once a job's result is in: before uWSGI forks, its thread must have ended."""
         if will_fork_unseen():
             self.close()
-            for thread in threading.enumerate():
-                if thread.name == self._name:
-                    thread.join(1)
+            with self._lock:
+                threads = list(self._threads)
+            for thread in threads:
+                thread.join(1)
 
     def _serve(self, task: _Task | None, pid: int) -> None:
         inbox: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
