@@ -314,3 +314,9 @@ def test_sqlite_in_wal_mode_needs_a_transaction_mode(
     monkeypatch.setitem(connection.settings_dict, "OPTIONS", options)
     assert [code for code, _ in found()] == expected
     assert list(tmp_path.iterdir()) == ([name] if file else [])
+
+
+def test_a_namespace_that_is_excluded_need_not_exist(settings):
+    policy = {"rate": "5/min", "paths": ["/*"], "exclude": ["backoffice:*"]}
+    settings.THROTTLEKIT = {"POLICIES": {"site": policy}}
+    assert checks.run_checks(tags=["throttlekit"]) == []

@@ -93,7 +93,8 @@ def _middleware(config: conf.Config) -> Iterator[ConfigError]:
 def _unknown_views(config: conf.Config, urls: list[Route]) -> Iterator[ConfigError]:
     names = sorted({route.name for route in urls})
     for policy in config.policies.values():
-        excluded = [pattern for pattern in policy.exclude if pattern[0] not in "/*"]
+        # A project need not have a namespace that it excludes whole, such as the admin's.
+        excluded = [x for x in policy.exclude if x[0] not in "/*" and not x.endswith(":*")]
         for option, patterns in ("views", policy.views), ("exclude", excluded):
             where = f"{policy.where}[{option!r}]"
             for pattern in patterns:
