@@ -41,5 +41,5 @@ def rows():
 
 
 if __name__ == "__main__":
-    with project() as redis, configured(redis, POLICIES=POLICIES):
+    with project() as redis, configured(redis, POLICIES=POLICIES, TRUSTED_PROXIES=0):
         table(["Addresses so far", "Worker, MB", "Overrides", "A visitor, µs", "p99"], *rows())

@@ -43,6 +43,7 @@ class Config:
     trusted_proxies: int | tuple[Network, ...] | None = None  # None if no setting gives it
     proxies_from: str = ""  # the setting that gave `trusted_proxies`
     proxy_sign: bool = False  # whether Django's own settings show that there is a proxy
+    in_development: bool = False  # DEBUG is on, or this is a test
     client_ip_header: str = "X-Forwarded-For"
     ipv6_prefix: int = 64
     exempt: tuple[Network, ...] = ()
@@ -61,6 +62,7 @@ class Config:
             ipv6_prefix=self.ipv6_prefix,
             exempt=self.exempt,
             proxy_sign=self.proxy_sign,
+            in_development=self.in_development,
         )
 
 

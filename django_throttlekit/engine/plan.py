@@ -15,6 +15,7 @@ from django_throttlekit.core.types import Algorithm, Charge, Limit
 from django_throttlekit.engine.caller import Caller, Identity
 from django_throttlekit.engine.merging import once_each
 from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Kind, Outcome, Planned, Violation
+from django_throttlekit.errors import log_seldom
 from django_throttlekit.overrides import applying
 from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex, Rule
 from django_throttlekit.policies import subjects, tenants
@@ -28,6 +29,10 @@ from django_throttlekit.quotas.plans import NO_QUOTA_FOR_OVERAGE, Plan, in_prese
 
 _ALONE = 0xFFFF  # a group that no policy has
 _BY_KEY = (None,)  # no subject is given, so the policy's key finds it
+_UNDECLARED = (
+    "The policy %r will not ban %s, which may be a proxy. Set THROTTLEKIT['TRUSTED_PROXIES'] to "
+    "the number of proxies in front of Django, or to 0 if clients connect directly."
+)
 
 
 def plan(
@@ -133,7 +138,7 @@ def _apply(
         one.limits = policy.compiler.with_overage(one.limits, one.plan.overage)
     if bound.bans and caller.is_embedded():  # or any page could get its readers banned
         one.limits = tuple(limit for limit in one.limits if not limit.is_window)
-    elif bound.bans and (caller.client.is_visitor or one.subject.startswith("user:")):
+    elif bound.bans and _may_be_banned(config, caller, one):
         one.ban = policy.parsed["ban"]
     if bound.sheds:
         one.untimed = (waited := caller.waited()) is None
@@ -143,6 +148,15 @@ def _apply(
     if tenant:
         one.subject = subjects.in_tenant(one.subject, tenant)
     return one
+
+
+def _may_be_banned(config: Config, caller: Caller, one: Applied) -> bool:
+    """Whether a ban would hit this caller, and not all the visitors of a proxy."""
+    if caller.client.is_visitor or one.subject.startswith("user:"):
+        return True
+    if config.trusted_proxies is None and caller.client.address:
+        log_seldom("ban", _UNDECLARED, one.policy.name, caller.client.text, every=3600)
+    return False
 
 
 def _has_limits(binding: Binding, rule: Rule | None) -> bool:

@@ -124,7 +124,7 @@ class ClientAddress:
     shared: bool = True
     exempt: bool = False
     via_trusted_proxy: bool = False  # the request came from a proxy that the project has declared
-    is_proxy: bool = False  # the address is that proxy's own, or may be a CDN's
+    is_proxy: bool = False  # the address is that proxy's own, or may be an undeclared one's
 
     @property
     def is_visitor(self) -> bool:
@@ -157,6 +157,7 @@ class Addressing:
     ipv6_prefix: int = 64
     exempt: tuple[Network, ...] = ()
     proxy_sign: bool = False  # whether other settings show that there is a proxy
+    in_development: bool = False  # so a private peer is the developer, and no proxy
     _seen: dict[object, ClientAddress] = field(default_factory=dict, init=False, compare=False)
     _proxy_watch: _ProxyWatch = field(default_factory=_ProxyWatch, init=False, compare=False)
 
@@ -224,15 +225,21 @@ class Addressing:
             is_visitor = client.address != peer or bool(forwarded and peer and not is_private(peer))
             return replace(client, via_trusted_proxy=True, is_proxy=not is_visitor)
         if peer and not (relayed and is_private(peer)):
-            undeclared = self.proxies is None
-            client = self.at(peer, shared=proxied and undeclared and is_private(peer))
-            forwards = undeclared and bool(relayed) and next(from_the_right(relayed)) != peer
-            return replace(client, is_proxy=True) if forwards else client
+            return self._direct(peer, relayed, proxied)
         if self.proxies is None:
             return self._behind_undeclared(peer, forwarded, relayed)
         if self.proxies or peer is None:
             _warn_of_proxy(peer)
         return self.at(peer, itself=False)
+
+    def _direct(self, peer: Address, relayed: str, proxied: bool) -> ClientAddress:
+        """The peer as the client. Until proxies are declared, it may yet be one."""
+        if self.proxies is not None:
+            return self.at(peer)
+        if is_private(peer):  # a proxy need not add any header
+            return replace(self.at(peer, shared=proxied), is_proxy=not self.in_development)
+        forwards = bool(relayed) and next(from_the_right(relayed)) != peer  # as a CDN does
+        return replace(self.at(peer), is_proxy=forwards)
 
     def _behind_trusted(self, peer: Address | None, forwarded: str, relayed: str) -> ClientAddress:
         if not forwarded:

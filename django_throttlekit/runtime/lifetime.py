@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
@@ -45,6 +46,7 @@ def _build(testing: bool) -> Runtime:
     config, errors = conf.read()
     if errors:
         raise errors[0]
+    config = replace(config, in_development=testing or settings.DEBUG)
     if testparts.scope.limits_off:
         config = replace(config, enabled=False)
     runtime = testparts.InlineRuntime(config) if testing else ProductionRuntime(config, write_last)

@@ -41,6 +41,17 @@ def test_a_ban_and_its_lifting_reach_every_worker_within_three_seconds(site):
         site.everywhere("/ok/", 200, 3, ip=SCANNER)
 
 
+@pytest.mark.parametrize(("proxies", "is_banned"), [(None, False), (0, True)])
+def test_a_peer_that_may_be_a_silent_proxy_is_banned_only_once_proxies_are_declared(
+    proxies, is_banned
+):
+    settings = {"POLICIES": POLICIES, "TRUSTED_PROXIES": proxies}
+    with Site(workers=1, THROTTLEKIT=settings) as site:
+        last = [site.request("/.env") for _ in range(3)][-1]
+        assert (last.status, int(last.headers["Retry-After"]) == 86400) == (429, is_banned)
+        assert ("will not ban 127.0.0.1" in site.log()) != is_banned
+
+
 def test_a_pause_holds_at_once_in_its_worker_and_in_the_others_within_two_seconds(site):
     site.everywhere("/items/1/", 200, 20)
     assert site.request("/pause/").body == b"False"

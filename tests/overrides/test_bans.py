@@ -12,6 +12,7 @@ from django.db import transaction
 from django_throttlekit import Policy, RateLimited, limiter, ratelimit
 from django_throttlekit.models import Override, StoredPolicy
 from django_throttlekit.overrides import bans
+from django_throttlekit.policies.addresses import Addressing
 from django_throttlekit.runtime.lifetime import current_runtime
 from tests.project.views import ok
 from tests.support import statuses
@@ -123,6 +124,16 @@ def test_a_proxys_address_is_never_banned(configure, probe, proxies, headers):
     configure(probes=PROBES, TRUSTED_PROXIES=proxies)
     assert probe(ip="10.0.0.1", headers=headers)[-1] == 429
     assert not Override.objects.exists()
+
+
+@pytest.mark.parametrize("peer", ["127.0.0.1", "10.0.0.1", "172.17.0.1", "fd00::1"])
+def test_in_production_a_private_peer_may_be_a_proxy_until_proxies_are_declared(peer):
+    assert not Addressing().client({"REMOTE_ADDR": peer}).is_visitor
+    assert Addressing(proxies=0).client({"REMOTE_ADDR": peer}).is_visitor
+
+
+def test_a_test_can_see_its_own_client_banned(probe, visit):
+    assert (probe(ip="127.0.0.1")[-1], visit("127.0.0.1")) == (429, 429)
 
 
 @pytest.mark.parametrize(
