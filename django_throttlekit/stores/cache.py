@@ -48,7 +48,7 @@ class CacheConnection:
             return request(self.cache)
         except Exception:  # a backend can raise anything
             if deadline.is_mostly_spent:
-                raise  # a dropped connection fails sooner, so this server hangs
+                raise  # the server hangs: a dropped connection or a stalled worker spends less
             # A new instance, because the old one may now answer for the server with misses.
             self.close()
             self.cache = self._build()

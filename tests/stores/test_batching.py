@@ -244,13 +244,35 @@ def test_a_hung_server_keeps_few_threads_and_is_charged_nothing_late(
 
 
 @pytest.mark.parametrize("name", ["pymemcache"])
-def test_a_request_to_a_hung_server_is_not_made_again(through_relay, relay):
-    store = through_relay(timeout=0.5).store
+def test_a_request_to_a_hung_server_is_not_made_again(through_relay, relay, monkeypatch):
+    store, get_many = through_relay(timeout=0.5).store, PyMemcacheCache.get_many
+
+    def as_in_a_calm_worker(cache, keys):
+        """A deadline runs slow on a busy machine, so keep the client's timer from outrunning it."""
+        [batch] = store._batches
+        try:
+            return get_many(cache, keys)
+        except TimeoutError:
+            wait_for(lambda: batch.deadline._left < 0.25)
+            raise
+
     remaining(store)
+    monkeypatch.setattr(PyMemcacheCache, "get_many", as_in_a_calm_worker)
     with relay.stalled():
         with pytest.raises(NotApplied):
             remaining(store)
         assert relay.accepted == 2  # one for counters, and one for locks
+
+
+def test_a_timeout_that_passed_while_the_worker_was_stalled_is_no_outage(use_store, monkeypatch):
+    breaker, get_many = use_store("pymemcache"), PyMemcacheCache.get_many
+
+    def timed_out_once(cache, keys):
+        monkeypatch.setattr(PyMemcacheCache, "get_many", get_many)
+        raise TimeoutError
+
+    monkeypatch.setattr(PyMemcacheCache, "get_many", timed_out_once)
+    assert (remaining(breaker), list(breaker.changes)) == (299, [])
 
 
 @every_store
