@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -34,15 +33,14 @@ class Change(NamedTuple):
     value: bytes | None  # None deletes the counter
 
 
-@dataclass(slots=True, kw_only=True)
 class Call:
-    op: Op
-    charges: Sequence[Charge]
-    keys: list[str]
-    future: Future[Answer]
-    since: float
-    moved_at: float  # when the queue that it waits in was last seen to move
-    rival: object = None
+    def __init__(self, op: Op, charges: Sequence[Charge], keys: list[str]) -> None:
+        self.op, self.charges, self.keys = op, charges, keys
+        self.future: Future[Answer] = Future()
+        self.future.set_running_or_notify_cancel()  # so that a task that is cancelled leaves it be
+        self.since = time.monotonic()
+        self.moved_at = self.since  # when the queue that it waits in was last seen to move
+        self.rival: object = None
 
 
 class Decided(NamedTuple):
@@ -91,8 +89,8 @@ class BatchingStore(Store):
     max_batches: int  # at once, each on its own connection
     max_keys = 256  # a batch takes no further call that would bring it more counters than this
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, prefix: str, longest_key: int) -> None:
+        self._timeout, self._prefix, self._longest_key = timeout, prefix, longest_key
         self._executor = DeadlineExecutor(timeout, self._disconnect)
         self._senders = Pool("batch", 2 * self.max_batches)  # one that is ending starts the next
         self._lock = threading.Lock()
@@ -121,10 +119,6 @@ class BatchingStore(Store):
         self._executor.close()
         self._senders.close()
 
-    def _key(self, charge: Charge) -> str:
-        """The counter's name on the server."""
-        raise NotImplementedError
-
     def _attempt(self, batch: Batch) -> Decided:
         """Decide the batch's calls and write their changes, atomically, or raise Contended.
 
@@ -141,10 +135,12 @@ class BatchingStore(Store):
         return len(self._batches) >= self.max_batches
 
     def _call(self, op: Op, charges: Sequence[Charge]) -> Call:
-        keys, now = [self._key(charge) for charge in charges], time.monotonic()
-        call = Call(op=op, charges=charges, keys=keys, future=Future(), since=now, moved_at=now)
-        call.future.set_running_or_notify_cancel()  # so that a task that is cancelled leaves it be
-        return call
+        return Call(op, charges, [self._shortened(self._prefix + charge.key) for charge in charges])
+
+    def _shortened(self, key: str) -> str:
+        """The key, or its digest if the server would refuse it for its length."""
+        encoded = key.encode()
+        return key if len(encoded) <= self._longest_key else hashlib.sha256(encoded).hexdigest()
 
     def _queue(self, call: Call) -> None:
         self._waiting.append(call)
@@ -229,8 +225,3 @@ class BatchingStore(Store):
 def _fail(calls: list[Call], error: Exception) -> None:
     for call in calls:
         call.future.set_exception(error)
-
-
-def shortened(key: str, most: int) -> str:
-    """The key, or its digest if the server would refuse it for its length."""
-    return key if len(key.encode()) <= most else hashlib.sha256(key.encode()).hexdigest()

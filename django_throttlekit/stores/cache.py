@@ -15,15 +15,8 @@ from django.core.cache.backends.base import BaseCache
 from django.core.cache.backends.memcached import BaseMemcachedCache, PyLibMCCache
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.types import Charge
 from django_throttlekit.stores.base import Contended, StoreError
-from django_throttlekit.stores.batching import (
-    PAUSE,
-    Batch,
-    BatchingStore,
-    Decided,
-    shortened,
-)
+from django_throttlekit.stores.batching import PAUSE, Batch, BatchingStore, Decided
 from django_throttlekit.stores.deadline import Deadline, T
 
 # Memcached's clock ticks in seconds, so this lasts from one to two: what a killed worker costs.
@@ -34,53 +27,27 @@ _TRIES = 6  # at the locks, before a batch waits again and takes in newer calls
 _MAX_KEY = 250 - len(":1:")  # memcached's limit, less what Django adds besides the prefix
 
 
-class CacheConnection:
-    """One instance of the backend. Django closes its own after each request, so we keep others."""
-
-    def __init__(self, backend: Any, params: dict[str, Any]) -> None:
-        self._build = partial(backend, params.get("LOCATION", ""), params)
-        self.cache: BaseCache = self._build()
-
-    def call(self, deadline: Deadline, request: Callable[[BaseCache], T]) -> T:
-        """Make a request that is safe to repeat, since the server may drop idle connections."""
-        deadline.renew()
-        try:
-            return request(self.cache)
-        except Exception:  # a backend can raise anything
-            if deadline.is_mostly_spent:
-                raise  # the server hangs: a dropped connection or a stalled worker spends less
-            # A new instance, because the old one may now answer for the server with misses.
-            self.close()
-            self.cache = self._build()
-            deadline.renew()
-            return request(self.cache)
-
-    def close(self) -> None:
-        if isinstance(self.cache, PyLibMCCache):
-            BaseMemcachedCache.close(self.cache)  # its own `close` keeps the connections
-        self.cache.close()
-
-
 class CacheStore(BatchingStore):
     max_batches = 8
 
     def __init__(self, backend: type[BaseCache], params: dict[str, Any], timeout: float) -> None:
-        self.name, self._backend = backend.__name__, backend
-        # VERSION is for dropping cached data, which a quota is not.
-        self._params = self._lock_params = {**params, "VERSION": 1}
-        self._longest_key = _MAX_KEY - len(params.get("KEY_PREFIX", "").encode())
+        self.name = backend.__name__
+        self._backend: Callable[..., BaseCache] = backend
+        params = {**params, "VERSION": 1}  # that is for dropping cached data, which a quota is not
+        self._params = {"counters": params, "locks": params}  # by the purpose of a client
         memcached = issubclass(backend, BaseMemcachedCache)
         if memcached:
             self.name, self.max_bytes = "memcached", 1024 * 1024 - 1024
             options = partial(_memcached_options, backend, params.get("OPTIONS") or {}, timeout)
+            self._params["counters"] = {**params, "OPTIONS": options(replies=True)}
             # Locks are sent with no wait for a reply and then read back, all in one round trip.
-            self._lock_params = {**self._params, "OPTIONS": options(replies=False)}
-            self._params = {**self._params, "OPTIONS": options(replies=True)}
+            self._params["locks"] = {**params, "OPTIONS": options(replies=False)}
         # Only pymemcache writes many keys in one round trip.
         pipelines = memcached and not issubclass(backend, PyLibMCCache)
         self._most_keys, self.max_keys = self.max_keys if pipelines else _FEW_KEYS, _FEW_KEYS
         self._own = threading.local()
-        super().__init__(timeout)
+        longest_key = _MAX_KEY - len(params.get("KEY_PREFIX", "").encode())
+        super().__init__(timeout, "tk:", longest_key)
 
     def diagnose(self) -> list[str]:
         try:
@@ -91,23 +58,19 @@ class CacheStore(BatchingStore):
         return [f"{self.name} does not keep the first value that is added, so it cannot lock."]
 
     def _add_excludes(self) -> bool:
-        cache, key = self._client("counters", self._params).cache, f"tk:{uuid.uuid4().hex}"
+        cache, key = self._client("counters"), f"tk:{uuid.uuid4().hex}"
         added = [cache.add(key, value, 10) for value in (b"first", b"second")]
         return added == [True, False] and cache.get(key) == b"first"
 
-    def _key(self, charge: Charge) -> str:
-        return shortened(f"tk:{charge.key}", self._longest_key)
-
     def _attempt(self, batch: Batch) -> Decided:
         try:
-            client = self._client("counters", self._params)
-            found = self._read(batch, client)
+            found = self._read(batch)
             decided = batch.decide(found)
             if decided.changes:
-                return self._under_locks(batch, client)
+                return self._under_locks(batch)
             # A denial takes no lock, so a flood cannot keep others waiting.
             if not any(found.values()):
-                self._check_alive(batch, client)
+                self._check_alive(batch.deadline)
             return decided
         except Contended:
             raise
@@ -115,38 +78,38 @@ class CacheStore(BatchingStore):
             self._disconnect()
             raise StoreError(repr(error)) from error
 
-    def _read(self, batch: Batch, client: CacheConnection) -> dict[str, Any]:
-        return client.call(batch.deadline, lambda cache: cache.get_many(batch.keys))
+    def _read(self, batch: Batch) -> dict[str, Any]:
+        return self._ask("counters", batch.deadline, lambda cache: cache.get_many(batch.keys))
 
-    def _under_locks(self, batch: Batch, client: CacheConnection) -> Decided:
-        locker, token = self._client("locks", self._lock_params), uuid.uuid4().bytes
-        locks = [shortened(f"{key}:lock", self._longest_key) for key in batch.keys]
+    def _under_locks(self, batch: Batch) -> Decided:
+        deadline, token = batch.deadline, uuid.uuid4().bytes
+        locks = [self._shortened(f"{key}:lock") for key in batch.keys]
         for _ in range(_TRIES):
             started = time.monotonic()
-            owners = _acquire(locks, token, locker, batch.deadline)
+            owners = self._ask("locks", deadline, partial(_acquire, locks, token, deadline))
             if held := [lock for lock in locks if owners.get(lock) == token]:
                 break
             if not any(owners.values()):
-                self._check_alive(batch, client)
-            batch.deadline.renew(PAUSE)
+                self._check_alive(deadline)
+            deadline.renew(PAUSE)
             time.sleep(random.uniform(0, PAUSE))
         try:
             if held != locks:
                 raise Contended([owners.get(lock) for lock in locks if lock not in held])
             # A lock is read with the counters, to tell a failed read from counters that are new.
-            found = client.call(batch.deadline, lambda c: c.get_many([*batch.keys, locks[0]]))
+            found = self._ask("counters", deadline, lambda c: c.get_many([*batch.keys, locks[0]]))
             decided = batch.decide(found)
             if found.get(locks[0]) != token or time.monotonic() - started > _SAFE_TO_WRITE:
                 raise Contended
             batch.in_doubt = True
-            _write(decided, client, batch.deadline)
+            _write(decided, deadline, self._client("counters"))
             return decided
         finally:
             for lock in held:
                 if time.monotonic() - started < _SAFE_TO_WRITE:  # else it may be another's by now
                     with suppress(StoreError):  # a batch that is late still frees its locks
-                        batch.deadline.renew()
-                    locker.cache.delete(lock)
+                        deadline.renew()
+                    self._client("locks").delete(lock)
             self._pace(len(locks), time.monotonic() - started)
 
     def _pace(self, keys: int, seconds: float) -> None:
@@ -156,37 +119,55 @@ class CacheStore(BatchingStore):
         elif seconds < _SAFE_TO_WRITE / 4:
             self.max_keys = min(max(self.max_keys, 2 * keys), self._most_keys)
 
-    def _check_alive(self, batch: Batch, client: CacheConnection) -> None:
+    def _check_alive(self, deadline: Deadline) -> None:
         """Some clients report a dead server as a miss or a failed add. No one has a random key."""
         key = f"tk:{uuid.uuid4().hex}"
-        if not client.call(batch.deadline, lambda cache: cache.add(key, b"", _LOCK_SECONDS)):
+        if not self._ask("counters", deadline, lambda cache: cache.add(key, b"", _LOCK_SECONDS)):
             raise ConnectionError("the cache refuses writes")
 
-    def _client(self, purpose: str, params: dict[str, Any]) -> CacheConnection:
-        """This thread's client for a purpose."""
-        clients: dict[str, CacheConnection] = vars(self._own)
-        return clients.get(purpose) or clients.setdefault(
-            purpose, CacheConnection(self._backend, params)
-        )
+    def _ask(self, purpose: str, deadline: Deadline, request: Callable[[BaseCache], T]) -> T:
+        """Make a request that is safe to repeat, since the server may drop idle connections."""
+        cache = self._client(purpose)
+        deadline.renew()
+        try:
+            return request(cache)
+        except Exception:  # a backend can raise anything
+            if deadline.is_mostly_spent:
+                raise  # the server hangs: a dropped connection or a stalled worker spends less
+            # A new client, because the old one may now answer for the server with misses.
+            _close(vars(self._own).pop(purpose))
+            cache = self._client(purpose)
+            deadline.renew()
+            return request(cache)
+
+    def _client(self, purpose: str) -> BaseCache:
+        """This thread's instance of the backend. Django closes its own after each request."""
+        clients: dict[str, BaseCache] = vars(self._own)
+        if purpose not in clients:
+            params = self._params[purpose]
+            clients[purpose] = self._backend(params.get("LOCATION", ""), params)
+        return clients[purpose]
 
     def _disconnect(self) -> None:
         while clients := vars(self._own):
-            clients.popitem()[1].close()
+            _close(clients.popitem()[1])
+
+
+def _close(cache: BaseCache) -> None:
+    if isinstance(cache, PyLibMCCache):
+        BaseMemcachedCache.close(cache)  # its own `close` keeps the connections
+    cache.close()
 
 
 def _acquire(
-    locks: list[str], token: bytes, locker: CacheConnection, deadline: Deadline
+    locks: list[str], token: bytes, deadline: Deadline, cache: BaseCache
 ) -> dict[str, Any]:
     """Try to take each lock, and give the token that each now holds."""
-
-    def take(cache: BaseCache) -> dict[str, Any]:
-        for lock in locks:
-            deadline.renew()
-            cache.add(lock, token, _LOCK_SECONDS)
+    for lock in locks:
         deadline.renew()
-        return cache.get_many(locks)
-
-    return locker.call(deadline, take)
+        cache.add(lock, token, _LOCK_SECONDS)
+    deadline.renew()
+    return cache.get_many(locks)
 
 
 def lifetime(expires: int, now: int) -> int:
@@ -194,17 +175,17 @@ def lifetime(expires: int, now: int) -> int:
     return math.ceil(max(expires - now, clock.MANUAL_TTL if clock.manual else 0) / 1000) + 1
 
 
-def _write(decided: Decided, client: CacheConnection, deadline: Deadline) -> None:
+def _write(decided: Decided, deadline: Deadline, cache: BaseCache) -> None:
     by_lifetime: dict[int, dict[str, bytes]] = defaultdict(dict)
     for key, (expires, value) in decided.changes.items():
         if value is None:
             deadline.renew()
-            client.cache.delete(key)
+            cache.delete(key)
         else:
             by_lifetime[lifetime(expires, decided.now)][key] = value
     for seconds, values in by_lifetime.items():
         deadline.renew()
-        if client.cache.set_many(values, seconds):
+        if cache.set_many(values, seconds):
             raise ConnectionError("the cache refused a write")
 
 

@@ -10,17 +10,10 @@ from typing import Any
 from django.apps import apps
 from django.db import Error, IntegrityError, NotSupportedError, connections
 
-from django_throttlekit.core.types import Charge
 from django_throttlekit.stores.base import Contended, StoreError
-from django_throttlekit.stores.batching import (
-    Batch,
-    BatchingStore,
-    Change,
-    Decided,
-    shortened,
-)
+from django_throttlekit.stores.batching import Batch, BatchingStore, Change, Decided
 from django_throttlekit.stores.deadline import Deadline
-from django_throttlekit.stores.dialects import dialect_of
+from django_throttlekit.stores.dialects import DIALECTS, Dialect
 from django_throttlekit.stores.host_lock import HANGING_UP, hang_up, host_lock
 
 _SWEEP_EVERY = 50  # new rows; each sweep deletes up to four times as many
@@ -42,16 +35,14 @@ class DatabaseStore(BatchingStore):
     name, max_batches = "database", 4
 
     def __init__(self, alias: str, prefix: str, timeout: float) -> None:
-        self._alias, self._prefix = alias, prefix
+        self._alias = alias
         self._table = apps.get_model("django_throttlekit", "Counter")._meta.db_table
-        vendor = connections[alias].vendor
-        self._dialect = dialect_of(vendor, timeout)
-        if vendor == "mysql":
-            self.max_bytes = 7_000_000  # escaped, this still fits MariaDB's packet of 16 MB
+        self._dialect = DIALECTS.get(connections[alias].vendor, Dialect)(timeout)
+        self.max_bytes = self._dialect.max_bytes
         self._added = 0
         self._has_room, self._uses_host_lock, self._recount_at = False, True, 0.0
         self._full_since: float | None = None
-        super().__init__(timeout)
+        super().__init__(timeout, prefix, longest_key=255)
 
     def diagnose(self) -> list[str]:
         deadline = Deadline(self._timeout)
@@ -71,9 +62,6 @@ class DatabaseStore(BatchingStore):
             return []
         finally:
             self._disconnect()
-
-    def _key(self, charge: Charge) -> str:
-        return shortened(self._prefix + charge.key, 255)
 
     def _attempt(self, batch: Batch) -> Decided:
         if not self._uses_host_lock:

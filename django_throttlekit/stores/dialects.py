@@ -13,6 +13,7 @@ class Dialect:
     """Standard SQL, which has no way to bound a wait for a lock."""
 
     begin = "START TRANSACTION"
+    max_bytes = 500_000_000  # the largest state of one counter
     row_wait = 1.0  # seconds that a statement waits for another worker's rows
     # For each cap on connections: the most that it allows, and how many are in use.
     connection_caps = ""
@@ -85,6 +86,7 @@ class PostgreSQL(Dialect):
 class MySQL(Dialect):
     """MariaDB too. Both count their timeouts in whole seconds."""
 
+    max_bytes = 7_000_000  # escaped, this still fits MariaDB's packet of 16 MB
     connection_caps = """
         SELECT @@max_connections, count(*) FROM information_schema.processlist
         UNION ALL
@@ -116,5 +118,4 @@ class MySQL(Dialect):
         return error.args[0] in (1040, 1203, 1226)  # the server's cap, any user's, this user's
 
 
-def dialect_of(vendor: str, timeout: float) -> Dialect:
-    return {"postgresql": PostgreSQL, "mysql": MySQL}.get(vendor, Dialect)(timeout)
+DIALECTS = {"postgresql": PostgreSQL, "mysql": MySQL}

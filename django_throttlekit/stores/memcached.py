@@ -12,9 +12,9 @@ from django.core.cache.backends.base import BaseCache
 from django_throttlekit.core import clock
 from django_throttlekit.core.step import expiry
 from django_throttlekit.core.types import Answer, Charge, Op
-from django_throttlekit.stores.base import PROBE, Store
+from django_throttlekit.stores.base import Store
 from django_throttlekit.stores.batching import Batch
-from django_throttlekit.stores.cache import CacheConnection, CacheStore, lifetime
+from django_throttlekit.stores.cache import CacheStore, lifetime
 from django_throttlekit.stores.deadline import DeadlineExecutor
 from django_throttlekit.stores.sharding import by_subject, run_sharded_in_store
 
@@ -57,7 +57,7 @@ class Servers(Store):
         return max(self._servers, key=lambda p: hashlib.sha256(f"{p} {subject}".encode()).digest())
 
     def probe(self, node: str) -> Answer:
-        return self._servers[node or self.node("probe")].run(Op.HIT, [Charge("probe", PROBE)])
+        return self._servers[node or self.node("probe")].probe(node)
 
     def drop(self, node: str) -> None:
         self._servers[node].close()
@@ -79,7 +79,7 @@ class _Server(CacheStore):
         self, backend: type[BaseCache], params: dict[str, Any], timeout: float, address: str
     ) -> None:
         super().__init__(backend, {**params, "LOCATION": address}, timeout)
-        self._all = {**self._params, "LOCATION": params["LOCATION"]}
+        self._params["everywhere"] = {**self._params["counters"], "LOCATION": params["LOCATION"]}
         self._sought: set[str] = set()
         self._seek_at = 0.0
         # Threads of its own, so that another server that hangs takes none of this one's.
@@ -89,8 +89,8 @@ class _Server(CacheStore):
         super().close()
         self._seeker.close()
 
-    def _read(self, batch: Batch, client: CacheConnection) -> dict[str, Any]:
-        found = super()._read(batch, client)
+    def _read(self, batch: Batch) -> dict[str, Any]:
+        found = super()._read(batch)
         missing = [key for key in batch.keys if key not in found and key not in self._sought]
         if not missing or time.monotonic() < self._seek_at:
             return found
@@ -103,11 +103,10 @@ class _Server(CacheStore):
         except Exception:  # of any server, so it says nothing of this one
             self._seek_at = time.monotonic() + _SEEK_PAUSE
             return found
-        return super()._read(batch, client) if adopted else found
+        return super()._read(batch) if adopted else found
 
     def _adopt(self, keys: list[str]) -> bool:
-        everywhere = self._client("all", self._all).cache
-        here = self._client("counters", self._params).cache
+        everywhere, here = self._client("everywhere"), self._client("counters")
         strays = everywhere.get_many(keys)
         for key, value in strays.items():
             if here.add(key, value, lifetime(expiry(value), clock.now())):
