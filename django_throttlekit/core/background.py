@@ -41,13 +41,9 @@ class Periodic:
         self._work, self._every = work, every
         self._due_at = time.monotonic() + first
 
-    @property
-    def due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
     def __call__(self) -> None:
-        if self.due:
-            began = time.monotonic()
+        began = time.monotonic()
+        if began >= self._due_at:
             self._due_at = began + min(self._every, RETRY)
             self._due_at = began if self._work() else began + self._every
 

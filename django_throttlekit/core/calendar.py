@@ -1,13 +1,14 @@
 """Where calendar days, weeks, months and years start and end in a time zone."""
 
 from calendar import monthrange
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from django_throttlekit.core.rates import DAY, MONTH, YEAR, is_period
 
 _MAX_REMEMBERED = 10_000
+_AVERAGE_LENGTHS = {MONTH: 30.436875 * DAY, YEAR: 365.2425 * DAY}
 # A Monday and the first of January, so its anniversaries are the plain calendar's periods.
 _NEW_YEAR = datetime(2001, 1, 1)
 
@@ -50,7 +51,8 @@ def period_ends(
         moment = _anniversary(first, period, number).replace(tzinfo=tzinfo)
         return max(int(moment.timestamp()), 0) * 1000
 
-    number = _periods_between(first, datetime.fromtimestamp(now // 1000, tzinfo), period)
+    elapsed = now - first.replace(tzinfo=UTC).timestamp() * 1000
+    number = int(elapsed // _AVERAGE_LENGTHS.get(period, period))  # a close guess
     while start(number) > now:
         number -= 1
     while start(number + 1) <= now:
@@ -70,15 +72,6 @@ def _wall_time(renews: date | None, tzinfo: ZoneInfo | None) -> datetime:
     # One instant gives the same periods in whatever zone it is written, as a database changes that.
     local = renews.astimezone(tzinfo) if renews.tzinfo else renews
     return local.replace(tzinfo=None, microsecond=0, fold=0)
-
-
-def _periods_between(first: datetime, later: datetime, period: int) -> int:
-    """How many periods lie between two times, to within one."""
-    if period == YEAR:
-        return later.year - first.year
-    if period == MONTH:
-        return (later.year - first.year) * 12 + later.month - first.month
-    return (later.date() - first.date()).days // (period // DAY)
 
 
 def _anniversary(first: datetime, period: int, number: int) -> datetime:

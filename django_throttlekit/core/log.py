@@ -161,8 +161,6 @@ def log_settle(state: State, now: int, charge: Charge) -> State | None:
         width, entries = log.width, log.raw(first, index) + log.raw(after, log.size)
     else:
         own = _WIDE.pack(leaves, log.before(index)) if charge.final else b""
-        width, entries = (
-            _WIDE.size,
-            log.wide(first, index, 0) + own + log.wide(after, log.size, more),
-        )
+        width = _WIDE.size
+        entries = log.wide(first, index, 0) + own + log.wide(after, log.size, more)
     return max(log.expires, leaves), _HEAD.pack(width, log.total + more) + entries

@@ -1,6 +1,7 @@
 """What this worker last saw of each counter, for an outage to continue from."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.algorithms import OUTLINES
@@ -81,14 +82,15 @@ class LastReading:
         return tokens * self.limit.window // max(self.limit.quota, 1)
 
 
+@dataclass(slots=True)
 class _Seen:
     """A reading as it came. Most are never needed, so a LastReading is made only on demand."""
 
-    __slots__ = ("here", "last", "limit", "reading", "then")
-
-    def __init__(self, limit: Limit, reading: Reading, then: int, here: int) -> None:
-        self.limit, self.reading, self.then, self.here = limit, reading, then, here
-        self.last: LastReading | None = None
+    limit: Limit
+    reading: Reading
+    then: int
+    here: int
+    last: LastReading | None = None
 
 
 class LastReadings:
@@ -134,9 +136,7 @@ class LastReadings:
         nothing = Reading(0, charge.limit.capacity, now, now, 0)
         last = self.before(epoch, charge) or LastReading(charge.limit, nothing, now, now)
         last.epoch, last.total = epoch, LastReading(charge.limit, reading, now, now)
-        seen = _Seen(charge.limit, nothing, 0, 0)
-        seen.last = last
-        self._newer[charge.subject, charge.limit.counter] = seen
+        self._newer[charge.subject, charge.limit.counter] = _Seen(charge.limit, nothing, 0, 0, last)
         self._make_room()
 
     def settle(self, charge: Charge, epoch: int | None = None) -> None:
