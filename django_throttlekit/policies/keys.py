@@ -33,17 +33,6 @@ class RequestSource(Protocol):
     def url_argument(self, name: str) -> str | None: ...
 
 
-class LogSource(Protocol):
-    """What a key can read from a line of an access log. `LogCaller` provides it."""
-
-    client: ClientAddress
-
-    def header(self, name: str) -> str | None: ...
-    def query_parameter(self, name: str) -> object: ...
-    def url_pattern(self) -> str | None: ...
-    def url_argument(self, name: str) -> str | None: ...
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KeyKind:
     """Everything that depends on the kind of a key."""
@@ -57,11 +46,8 @@ class KeyKind:
     from_request: Callable[[RequestSource, str], object]
     """Gives the value for a request and the key's name, or None if the request has none."""
 
-    from_log: Callable[[LogSource, str], object] | None = None
-    """Gives the value for a log's line. Without this, replay cannot decide the policy."""
-
-    logged_names: Sequence[str] | None = None
-    """The only names that `from_log` can read, if it cannot read them all."""
+    is_logged: Callable[[str], bool] = lambda name: False
+    """Whether an access log has the value for the key's name, so that replay can decide."""
 
     takes_typed_value: bool = False
     """Whether explain uses the "key value" that an operator typed as this key's value."""
@@ -126,7 +112,7 @@ KINDS = {
         forms=["ip", "ip/24"],
         subject_prefix="ip:",
         from_request=lambda request, name: request.client.address,
-        from_log=lambda line, name: line.client.address,
+        is_logged=lambda name: True,
     ),
     "user": KeyKind(
         forms=["user"],
@@ -140,13 +126,13 @@ KINDS = {
         forms=["global"],
         subject_prefix=subjects.GLOBAL,
         from_request=lambda request, name: None,
-        from_log=lambda line, name: None,
+        is_logged=lambda name: True,
     ),
     "route": KeyKind(
         forms=["route"],
         subject_prefix="route:",
         from_request=lambda request, name: request.url_pattern(),
-        from_log=lambda line, name: line.url_pattern(),
+        is_logged=lambda name: True,
         if_missing="The paths that it applies to match no URL pattern.",
         subject_of_text=subjects.of_route,
     ),
@@ -154,8 +140,7 @@ KINDS = {
         forms=["header:NAME"],
         subject_prefix="key:",
         from_request=lambda request, name: request.plain.META.get(meta_name(name)),
-        from_log=lambda line, name: line.header(name),
-        logged_names=["user-agent", "referer"],
+        is_logged=lambda name: name in ("user-agent", "referer"),
         takes_typed_value=True,
         if_missing="Check the header's name, and that no proxy drops it.",
         clean_name=_header_name,
@@ -173,7 +158,7 @@ KINDS = {
         forms=["get:NAME"],
         subject_prefix="key:",
         from_request=lambda request, name: request.plain.GET.get(name),
-        from_log=lambda line, name: line.query_parameter(name),
+        is_logged=lambda name: True,
         takes_typed_value=True,
         if_missing="Check the name of the query's parameter.",
     ),
@@ -190,7 +175,7 @@ KINDS = {
         forms=["url:KWARG"],
         subject_prefix="key:",
         from_request=lambda request, name: request.url_argument(name),
-        from_log=lambda line, name: line.url_argument(name),
+        is_logged=lambda name: True,
         if_missing="Check that the URL pattern has an argument of this name.",
         spellings=_id_spellings,
     ),
@@ -225,12 +210,6 @@ class Key(NamedTuple):
     def spec(self) -> KeyKind:
         """The entry in `KINDS` for this key."""
         return KINDS[self.kind]
-
-    @property
-    def is_logged(self) -> bool:
-        """Whether an access log gives this key's value."""
-        names = self.spec.logged_names
-        return self.spec.from_log is not None and (names is None or self.name in names)
 
     def subject_of(self, value: object, addressing: Addressing) -> str | None:
         """The subject for which this key has `value`. None if the value stands for nobody."""

@@ -15,14 +15,15 @@ from django_throttlekit.policies import inventory
 from django_throttlekit.policies.binding import Binding
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.replay.caller import LogCaller, undecidable
 from django_throttlekit.replay.counters import ReplayStore
 from django_throttlekit.replay.formats import Entry
 from django_throttlekit.replay.logs import Reader
+from django_throttlekit.replay.request import LoggedRequest, undecidable
 from django_throttlekit.replay.tally import Tally
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
 from django_throttlekit.web import urls
+from django_throttlekit.web.callers import RequestCaller
 
 _CACHED = 8192
 
@@ -31,8 +32,7 @@ class _Stage(NamedTuple):
     """The policies that one entry point applies together."""
 
     bindings: tuple[Binding, ...]
-    # The key under which to cache the stage's plan, if that depends on the address alone.
-    steady: tuple[tuple[Policy, bool], ...] | None
+    is_steady: bool  # whether its plan depends on the address alone, and so can be kept
 
 
 class Replay:
@@ -141,17 +141,16 @@ class Replay:
                     chosen[policy] = binding
             met.update(chosen)
             if chosen:
-                key = tuple((policy, binding.block) for policy, binding in chosen.items())
-                steady = all(map(_is_steady, chosen))
-                stages.append(_Stage(tuple(chosen.values()), key if steady else None))
+                stages.append(_Stage(tuple(chosen.values()), all(map(_is_steady, chosen))))
         return stages
 
     def _plan(self, stage: _Stage, entry: Entry, earlier: Outcome) -> Planned:
-        key = (stage.steady, entry.peer, entry.forwarded)
-        reusable = stage.steady and earlier is NO_OUTCOME and not self._snapshot.overrides
+        key = (stage.bindings, entry.peer, entry.forwarded)
+        reusable = stage.is_steady and earlier is NO_OUTCOME and not self._snapshot.overrides
         if reusable and (planned := self._steady.get(key)):
             return planned
-        caller = LogCaller(self._runtime.addressing, entry)
+        addressing = self._runtime.addressing
+        caller = RequestCaller(addressing, LoggedRequest(entry, addressing.header), settles=False)
         planned = plan(self._runtime.config, self._snapshot, caller, stage.bindings, earlier)
         if reusable:
             if len(self._steady) >= _CACHED:

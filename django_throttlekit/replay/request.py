@@ -1,15 +1,10 @@
 """What a log can tell the engine about a request, and which policies need more."""
 
-from django.core.exceptions import TooManyFieldsSent
-from django.http import QueryDict
+from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext as _
 
-from django_throttlekit.engine.caller import Caller
-from django_throttlekit.policies.addresses import Addressing
-from django_throttlekit.policies.keys import Key
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.replay.formats import Entry
-from django_throttlekit.web import urls
 
 
 def undecidable(policy: Policy, missing_header: str = "") -> str | None:
@@ -20,7 +15,7 @@ def undecidable(policy: Policy, missing_header: str = "") -> str | None:
     if policy.plan:
         return _("a log does not say which plan a client was on")
     for key in policy.keys:
-        if not key.is_logged:
+        if not key.spec.is_logged(key.name):
             return _("its key (%s) is not in a log") % str(key)
     if policy.tiers:
         return _("a log does not say which tier a request was in")
@@ -41,35 +36,24 @@ def undecidable(policy: Policy, missing_header: str = "") -> str | None:
     return None
 
 
-class LogCaller(Caller):
-    """As much of a request as a log gives."""
+class LoggedRequest(HttpRequest):
+    """As much of a request as a log gives, for keys to read as they would the real one."""
 
-    def __init__(self, addressing: Addressing, entry: Entry) -> None:
-        self.addressing, self.method, self._entry = addressing, entry.method, entry
-        meta = {"REMOTE_ADDR": entry.peer}
-        if entry.forwarded and addressing.header == "HTTP_X_FORWARDED_FOR":
+    resolver_match = None
+
+    def __init__(self, entry: Entry, header: str) -> None:
+        """`header` is the name in `META` under which proxies name the client."""
+        self.method, self.path_info, self._query = entry.method, entry.path, entry.query
+        self.META = {"REMOTE_ADDR": entry.peer}
+        for name, logged in ("HTTP_USER_AGENT", entry.agent), ("HTTP_REFERER", entry.referer):
+            if logged != "-":
+                self.META[name] = logged
+        if entry.forwarded and header == "HTTP_X_FORWARDED_FOR":
             # The log is the proxy's own, so add its peer, as it did before Django saw the header.
-            meta[addressing.header] = f"{entry.forwarded}, {entry.peer}"
+            self.META[header] = f"{entry.forwarded}, {entry.peer}"
         elif entry.forwarded:
-            meta[addressing.header] = entry.forwarded
-        self.client = addressing.client(meta)
+            self.META[header] = entry.forwarded
 
-    def value(self, key: Key) -> object:
-        read = key.spec.from_log
-        return read(self, key.name) if read else None
-
-    def header(self, name: str) -> str | None:
-        logged = self._entry.agent if name == "user-agent" else self._entry.referer
-        return None if logged == "-" else logged
-
-    def query_parameter(self, name: str) -> object:
-        try:
-            return QueryDict(self._entry.query).get(name)
-        except TooManyFieldsSent:
-            return None
-
-    def url_pattern(self) -> str | None:
-        return urls.route_at(self._entry.path)
-
-    def url_argument(self, name: str) -> str | None:
-        return urls.argument(urls.resolve(self._entry.path), name)
+    @property
+    def GET(self) -> QueryDict:  # type: ignore[override]
+        return QueryDict(self._query)
