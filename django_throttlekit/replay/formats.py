@@ -68,7 +68,7 @@ _NO_ADDRESS = gettext_lazy("its lines have no client IP address, as in the log o
 
 
 class Unreadable(ValueError):
-    """A line of a known kind that cannot be replayed. The message says why."""
+    """A line that cannot be replayed. The message says why, and is empty if that is not known."""
 
 
 class Entry(NamedTuple):
@@ -88,8 +88,8 @@ def json_name(name: str) -> str:
     return name.lower().replace("-", "_")
 
 
-def parse(line: str, header: str = FORWARDED_FOR) -> Entry | None:
-    """The request in a line, or None if the line is of no known kind.
+def parse(line: str, header: str = FORWARDED_FOR) -> Entry:
+    """The request in a line. Raises Unreadable.
 
     `header` is the `json_name` of the header in which proxies name the client.
     """
@@ -101,45 +101,45 @@ def parse(line: str, header: str = FORWARDED_FOR) -> Entry | None:
     if record := _json_in(line):
         return _from_json(record, header)
     if match := _ALB.search(line):
-        stamp, client, status, method, target, agent = _fields(match)
-        return _entry(_peer(client), stamp, method, target, status, None, agent, None)
-    _explain(line)
-    return None
+        time, client, status, method, target, agent = _fields(match)
+        return _entry(_peer(client), time, method, target, status, agent=agent)
+    raise Unreadable(_fault_in(line))
 
 
 def _entry(
     peer: str | None,
-    stamp: str,
+    time: str,
     method: str,
     target: str,
     status: str,
-    referer: str | None,
-    agent: str | None,
-    forwarded: str | None,
+    referer: str | None = None,
+    agent: str | None = None,
+    forwarded: str | None = None,
 ) -> Entry:
     if peer is None:
         raise Unreadable(_NO_ADDRESS)
     path, _mark, query = target.partition("?")
     if "://" in path and path[:1] != "/":
         path = "/" + path.split("/", 3)[-1] if path.count("/") > 2 else "/"
-    time, forwarded = _time(stamp), None if forwarded in ("", "-") else forwarded
+    when, forwarded = _time(time), None if forwarded in ("", "-") else forwarded
     return Entry(
-        time, peer, method.upper(), unquote(path), query, int(status), referer, agent, forwarded
+        when, peer, method.upper(), unquote(path), query, int(status), referer, agent, forwarded
     )
 
 
-def _explain(line: str) -> None:
-    """Raise Unreadable if it is plain what keeps a line from being read."""
+def _fault_in(line: str) -> str:
+    """What keeps a line of no known kind from being read, if that is plain."""
     if _UTF_16.match(line):
-        raise Unreadable(_("it is in UTF-16 or UTF-32. Save it as UTF-8"))
+        return _("it is in UTF-16 or UTF-32. Save it as UTF-8")
     if line == "{" or line.startswith("[{"):
-        raise Unreadable(_("its JSON is not one object a line. Convert it with jq -c"))
+        return _("its JSON is not one object a line. Convert it with jq -c")
     if match := _ANY_REQUEST.match(line):
         head = match[1]
         if not any(map(_peer, head.split())):
-            raise Unreadable(_NO_ADDRESS)
+            return str(_NO_ADDRESS)
         if not re.search(r"\d\d:\d\d:\d\d", head):
-            raise Unreadable(_("its lines have no time, as in the log of uvicorn"))
+            return _("its lines have no time, as in the log of uvicorn")
+    return ""
 
 
 def _fields(match: re.Match[str]) -> tuple[str, ...]:
@@ -210,13 +210,13 @@ def _json_in(line: str) -> dict[str, object] | None:
     return record
 
 
-def _from_json(record: dict[str, object], header: str) -> Entry | None:
+def _from_json(record: dict[str, object], header: str) -> Entry:
     if isinstance(wrapped := record.get("log"), str):  # by Docker's json-file driver
         return parse(wrapped.strip(PADDING), header)
     # Caddy's error and debug lines repeat a request that has an access line too.
     logger = str(record.get("logger"))
     if logger.startswith("http.") and not logger.startswith("http.log.access"):
-        return None
+        raise Unreadable
     if isinstance(request := record.get("request"), dict):
         record = {**_caddy_headers(request.get("headers")), **record, **request}
         record["ts"] = _caddy_time(record.get("ts"))
@@ -237,25 +237,16 @@ def _from_json(record: dict[str, object], header: str) -> Entry | None:
         if field not in found:
             reason = _("its JSON lines have no %(field)s, under any of the names %(names)s")
             raise Unreadable(reason % {"field": field, "names": ", ".join(JSON_NAMES[field])})
-    target = found["target"]
-    if "?" not in target and found.get("query", "-") != "-":
-        target += "?" + found["query"]
-    peer = _peer(found["address"])
+    address, query = found.pop("address"), found.pop("query", "-")
+    if "?" not in found["target"] and query != "-":
+        found["target"] += "?" + query
+    peer = _peer(address)
     # nginx names a header after its variable, and Traefik puts "request_" before it.
     names = f"http_{header}", header, f"request_{header}"
     forwarded = next((texts[name] for name in names if name in texts), None)
-    if header == FORWARDED_FOR and _peer(texts.get("clienthost", found["address"])) != peer:
+    if header == FORWARDED_FOR and _peer(texts.get("clienthost", address)) != peer:
         forwarded = texts["clienthost"]  # Traefik puts that header here, if it was sent
-    return _entry(
-        peer,
-        found["time"],
-        found["method"],
-        target,
-        found["status"],
-        found.get("referer"),
-        found.get("agent"),
-        forwarded,
-    )
+    return _entry(peer, **found, forwarded=forwarded)
 
 
 def _caddy_time(stamp: object) -> object:

@@ -54,27 +54,25 @@ class Reader:
         examples: dict[str, str] = {}
         for number, line in _lines(name):
             try:
-                entry, reason = parse(line, self._header), ""
+                entry = parse(line, self._header)
             except Unreadable as error:
-                entry, reason = None, str(error)
-            if entry:
-                if not self.requests % _PROGRESS_EVERY:
-                    self._progress(_("Read %d requests...") % self.requests)
-                self.requests += 1
-                self.has_header = self.has_header or bool(entry.forwarded)
-                if entry.time > latest:
-                    latest = entry.time
-                elif entry.time < latest - _USUAL_DISORDER:
-                    self.late += 1
-                yield entry
+                self.unreadable += 1
+                if len(self.first_unreadable) < _NAMED:
+                    self.first_unreadable.append(f"{name}:{number}")
+                faults[str(error)] += 1
+                examples.setdefault(str(error), line)
+                if not latest and faults.total() >= _GIVE_UP_AFTER:
+                    break
                 continue
-            self.unreadable += 1
-            if len(self.first_unreadable) < _NAMED:
-                self.first_unreadable.append(f"{name}:{number}")
-            faults[reason] += 1
-            examples.setdefault(reason, line)
-            if not latest and faults.total() >= _GIVE_UP_AFTER:
-                break
+            if not self.requests % _PROGRESS_EVERY:
+                self._progress(_("Read %d requests...") % self.requests)
+            self.requests += 1
+            self.has_header = self.has_header or bool(entry.forwarded)
+            if entry.time > latest:
+                latest = entry.time
+            elif entry.time < latest - _USUAL_DISORDER:
+                self.late += 1
+            yield entry
         if faults and not latest:
             reason = next((reason for reason, _count in faults.most_common() if reason), "")
             raise _refusal(name, reason, examples[reason])

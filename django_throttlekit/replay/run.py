@@ -8,7 +8,7 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.rates import short_duration
 from django_throttlekit.core.types import Op
 from django_throttlekit.engine.judge import judge
-from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Outcome, Planned
+from django_throttlekit.engine.outcome import NO_OUTCOME, NOT_ASKED, Applied, Outcome, Planned
 from django_throttlekit.engine.plan import plan
 from django_throttlekit.engine.reservation import goes_back
 from django_throttlekit.policies import inventory
@@ -97,8 +97,8 @@ class Replay:
         outcome, status = NO_OUTCOME, entry.status
         for stage in self._stages(entry.method, entry.path):
             planned = self._plan(stage, entry, outcome)
-            if planned.violations and planned.refused:
-                outcome = judge(planned, Result(0), outcome)
+            if planned.refused:
+                outcome = judge(planned, NOT_ASKED, outcome)
             else:
                 result = Result(*self._store.run(Op.HIT, planned.charges), planned.charges)
                 outcome = judge(planned, result, outcome)
