@@ -181,7 +181,8 @@ def grant(
     """
     runtime = ready_runtime()
     caller, binding = prepare_account(runtime, policy, subject, tier, grants=True)
-    return counters.grant(runtime, caller, binding, amount, reference, lasting)
+    quota = counters.longest_quota(runtime, caller, binding)
+    return counters.add_to(runtime, quota, amount, reference, lasting) is not None
 
 
 async def agrant(

@@ -158,21 +158,14 @@ def quotas(runtime: Runtime, caller: Caller, binding: Binding) -> list[Charge]:
     return [each for each in _rates(runtime, caller, binding) if each.limit.is_quota]
 
 
-def grant(
-    runtime: Runtime,
-    caller: Caller,
-    binding: Binding,
-    amount: int,
-    reference: object,
-    lasting: bool,
-) -> bool:
-    """Add to the subject's longest quota. False for a repeated reference."""
+def longest_quota(runtime: Runtime, caller: Caller, binding: Binding) -> Charge:
+    """The subject's quota that a grant adds to."""
     if not (found := quotas(runtime, caller, binding)):
         raise ValueError(
             f"The policy {binding.name!r} gives this subject no quota to add to. "
             "If only a tier has one, pass `tier`."
         )
-    return add_to(runtime, found[-1], amount, reference, lasting) is not None
+    return found[-1]
 
 
 def add_to(
