@@ -46,7 +46,7 @@ def check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
 
 
 def _messages(found: Iterable[ConfigError]) -> list[checks.CheckMessage]:
-    kinds = {"E": checks.Error, "W": checks.Warning, "I": checks.Info}
+    kinds = {"E": checks.Error, "W": checks.Warning}
     return [kinds[problem.id[-4]](problem.text, id=problem.id) for problem in found]
 
 

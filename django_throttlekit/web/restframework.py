@@ -181,11 +181,10 @@ def _crash(
     state: RequestState, reraise: Callable[[Exception], NoReturn], error: Exception
 ) -> NoReturn:
     state.raised = error
-    if lifecycle.is_left_to_middleware(state, None):
-        reraise(error)
-    state.closed = True
-    if not _on_event_loop():  # else Django's signal of the crash settles it
-        lifecycle.close(state, None)
+    if not lifecycle.is_left_to_middleware(state, None):
+        state.closed = True
+        if not _on_event_loop():  # else Django's signal of the crash settles it
+            lifecycle.close(state, None)
     reraise(error)
 
 
