@@ -67,8 +67,8 @@ class Account:
         spent, start, end = _by_pool(others), ms_of(row.starts_at), ms_of(row.ends_at)
         spent[_LASTING] += row.lasting_before_reset
         # A store keeps the highest sum and the highest `withdrawn`, so neither may ever fall.
-        # Credit that another period has handed back therefore goes into both.
-        total, available = sum(other.credit_returned for other in others), {}
+        # Credit that any period has handed back therefore goes into both.
+        total, available = row.credit_returned + sum(each.credit_returned for each in others), {}
         for lapses_at, pool in sorted(self.pools.items()):
             if pool.opened_at < end and lapses_at > start:
                 total += pool.amount
@@ -77,8 +77,8 @@ class Account:
         row.withdrawn = min(total - row.granted, CEILING)
         return available
 
-    def spend(self, row: QuotaUsage, offered: int = 0, admitted: int = 0) -> None:
-        """Pay for the row's use past its plan.
+    def spend(self, row: QuotaUsage, past_plan: int, offered: int = 0, admitted: int = 0) -> int:
+        """Pay for that much use past the row's plan. Gives the part whose credit has gone missing.
 
         A store has `offered` the period that much credit, and has `admitted` that much use on it.
         """
@@ -86,17 +86,15 @@ class Account:
         available = self.offer(row)
         if ms_of(row.ends_at) <= clock.now():  # a late write gets nothing from a later grant
             row.granted = min(row.granted, had)
-        # Credit that was spent twice is no debt, so the plan covers what has gone missing.
         on_credit = max(admitted, before.total() - row.lasting_before_reset)
-        if (missing := min(on_credit, row.past_plan) - row.granted) > 0:
-            row.covered = max(row.covered, row.limit) + missing
-        due, spent = min(row.past_plan, row.granted), Counter[int]()
+        due, spent = min(past_plan, row.granted), Counter[int]()
         for lapses_at, amount in available.items():
             spent[lapses_at] = min(due - spent.total(), amount)
         spent[_LASTING] += row.lasting_before_reset
         row.credit_returned += (before - spent).total()
         row.lasting_spent = spent.pop(_LASTING)
         row.lapsing_spent = {str(pool): amount for pool, amount in spent.items() if amount} or None
+        return max(min(on_credit, past_plan) - row.granted, 0)
 
     def note(self, row: QuotaUsage) -> None:
         """Take a row's spending as it now stands, in place of what the database had."""

@@ -16,7 +16,7 @@ from django_throttlekit.errors import log_seldom
 
 MAX_ENTRIES = 100_000  # half of them are reserved for users and model instances
 BATCH = 250  # rows in one transaction
-_MAX_UNSORTED, _MAX_LOTS = 1000, 4
+_MAX_UNSORTED, _MAX_LOTS, _MAX_REFUNDS = 1000, 4, 500
 _LOCK_WAIT = 2.0  # seconds
 _ACCOUNT, _ADDRESS = re.compile(r"(^|\+)(user|\w+\.\w+):"), re.compile(r"(^|\+)ip:")
 
@@ -49,6 +49,8 @@ class ChargeRecord:
     receipt: int = 0
     balance: Balance | None = None  # its reading's, if it is of a quota
     at: int = 0  # when, by this host's clock; 0 for a look, which may not know the subject's rate
+    billed: int = 0  # what entries have taken of it so far
+    settled_at: int = 0  # when it was given another cost
 
     def period(self) -> tuple[int, int]:
         """A quota's receipt is a moment in its period by the store's clock."""
@@ -62,6 +64,15 @@ class RowKey(NamedTuple):
     subject: str
     start: int
     counter: str
+
+
+class Refund(NamedTuple):
+    """A cost that was lowered, and how much use was past the plan with and without that part."""
+
+    generation: int
+    at: int
+    past_plan_before: int
+    past_plan_after: int
 
 
 @dataclass(slots=True)
@@ -78,6 +89,7 @@ class Entry:
     uncounted_since: int = 0
     # The part of those costs that takes back what was billed earlier. None stands for uncounted.
     returned: dict[int | None, int] = field(default_factory=dict)
+    refunds: list[Refund] = field(default_factory=list)  # a reset may have kept their credit spent
     inherited: int | None = None  # what the store held in format 1, if that was looked for
     refused: bool = False
     adjusted: bool = False  # a grant, a revocation or a reset was made
@@ -102,8 +114,14 @@ class Entry:
             self.costs[balance.generation] = self.costs.get(balance.generation, 0) + cost
             if cost:
                 self._add_to_lot(balance.generation, record.at, cost)
-            if at and cost != charge.cost:  # the reading was of the reserved cost
-                balance = balance.after(cost - charge.cost, charge.limit.capacity)
+            record.billed += cost
+            if at and record.billed != charge.cost:  # the reading was of the reserved cost
+                reserved = balance.past_plan
+                balance = balance.after(record.billed - charge.cost, charge.limit.capacity)
+                if balance.past_plan < reserved and len(self.refunds) < _MAX_REFUNDS:
+                    self.refunds.append(
+                        Refund(balance.generation, record.settled_at, reserved, balance.past_plan)
+                    )
             self._see(balance)
         elif cost:
             self.uncounted += cost
@@ -166,6 +184,8 @@ class Unwritten:
         event: Event | None = None,
     ) -> None:
         """Note a charge. This never waits for the lock, which a finalizer's thread may hold."""
+        if cost != record.charge.cost:
+            record.settled_at = clock.now()
         self._notes.append((record, cost, inherited, event))
         # Only its time tells whether an uncounted charge came before a reset.
         due = record.balance is None or len(self._notes) > _MAX_UNSORTED

@@ -15,7 +15,7 @@ from django.db.models import F
 from django_throttlekit.core import clock
 from django_throttlekit.core.background import Periodic
 from django_throttlekit.core.clock import moment
-from django_throttlekit.core.quotas import KEEP_GRANT, merged
+from django_throttlekit.core.quotas import KEEP_GRANT
 from django_throttlekit.core.types import Balance, Charge, Op
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.quotas import credit, rows, thresholds
@@ -189,14 +189,14 @@ class Ledger:
         quotas = [charge for charge in charges if charge.limit.is_quota]
         if not quotas:
             return True
-        looked = self._look(quotas)
+        reset_at, looked = clock.now(), self._look(quotas)
         pairs = zip(looked.charges, looked.readings, strict=True)
         held = {self._row_key(c, c.ends.start): r.balance for c, r in pairs if r.balance}
         by_key = {self._row_key(c, c.ends.start): c._replace(cost=0) for c in quotas}
         entries = {row_key: Entry(c.limit, c.ends.end) for row_key, c in by_key.items()}
         unused = {key for key, old in held.items() if not old.used and self._is_primary(looked)}
-        if on_credit := any(old.granted and old.past_plan for old in held.values()):
-            self._write_now()  # lasting credit stays spent only if its row knows of that
+        if any(old.granted for old in held.values()):
+            self._write_now()  # or a refund of this same millisecond would pass for a later one
         try:
             with writing("QuotaUsage") as usages:
                 new = {row_key: entries[row_key] for row_key in entries.keys() - unused}
@@ -206,14 +206,17 @@ class Ledger:
                 accounts = rows.accounts_at(usages, entries)
                 for row in changed:
                     row_key = rows.row_key_of(row)
-                    in_store = held.get(row_key, Balance())
-                    rows.start_generation(row, max(row.generation, in_store.generation) + 1)
-                    entry = replace(entries[row_key], adjusted=True)
-                    rows.apply(row, entry, accounts.get((row.policy, row.subject)))
+                    entry, in_store = entries[row_key], held.get(row_key, Balance())
+                    account = accounts.get((row.policy, row.subject))
+                    if account and row.takes_credit:
+                        account.spend(row, rows.past_plan_with(row, in_store, entry.limit))
+                    generation = max(row.generation, in_store.generation) + 1
+                    rows.start_generation(row, generation, reset_at)
+                    rows.apply(row, replace(entry, adjusted=True), account)
                 rows.save(usages, changed)
         except self.refusals:  # the store goes first, and the ledger follows when it can
-            if on_credit:  # only the database knows how much of that must stay spent
-                return False
+            if any(old.granted and old.past_plan for old in held.values()):
+                return False  # only the database knows how much of that credit must stay spent
             fresh = [
                 by_key[row_key]._replace(
                     balance=Balance(0, old.granted, old.generation + 1, withdrawn=old.withdrawn)
@@ -247,9 +250,7 @@ class Ledger:
             account = credit.load(grants.db, [subject], since).get((policy, subject))
             if account and quota:
                 [row] = self._rows_now([_taking_credit(quota)])
-                balance = merged(rows.balance_of(row), held or Balance())
-                row.used_since_reset, row.covered = balance.used, balance.covered
-                account.spend(row)
+                account.spend(row, rows.past_plan_with(row, held or Balance(), quota.limit))
                 account.note(row)
             return (account or credit.Account()).unspent(
                 grants.filter(policy=policy, subject=subject)

@@ -14,6 +14,7 @@ from django.db.models import Subquery
 from django_throttlekit.core import clock
 from django_throttlekit.core.calendar import Ends
 from django_throttlekit.core.clock import moment, ms_of
+from django_throttlekit.core.quotas import merged
 from django_throttlekit.core.rates import DAY, Rate
 from django_throttlekit.core.types import CEILING, Algorithm, Balance, Charge, Limit
 from django_throttlekit.quotas import credit
@@ -53,6 +54,14 @@ def row_key_of(row: QuotaUsage) -> RowKey:
 def balance_of(row: QuotaUsage) -> Balance:
     used = max(row.used_since_reset, 0)
     return Balance(used, row.granted, row.generation, row.returned, row.withdrawn, row.past_plan)
+
+
+def past_plan_with(row: QuotaUsage, held: Balance, limit: Limit) -> int:
+    """The row's use past its plan, with what a store holds that is not final or not written."""
+    latest = merged(balance_of(row), held)
+    # The row may not know of a downgrade yet, and the caller may not know the subject's tier.
+    included = min(row.limit, limit.capacity)
+    return min(latest.past_plan, max(latest.used - included, 0))
 
 
 def charge_of(row: QuotaUsage) -> Charge:
@@ -98,18 +107,18 @@ def _keep_until(row: QuotaUsage) -> datetime:
     return moment(ms_of(row.ends_at) + (0 if is_address(row.subject) else KEEP_KEY))
 
 
-def start_generation(row: QuotaUsage, generation: int) -> None:
+def start_generation(row: QuotaUsage, generation: int, at: int) -> None:
     """Reset a row. Its period gets the plan and lapsing credit back, but no lasting credit."""
     row.generation, row.used_since_reset, row.returned, row.covered = generation, 0, 0, 0
     row.lasting_before_reset = row.lasting_spent
-    row.reset_at = row.adjusted_at = moment(clock.now())
+    row.reset_at, row.adjusted_at = moment(at), moment(clock.now())
 
 
 def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None:
     """Tell a row of an entry. Use takes the plan, then credit, then overage."""
     row.covered = max(row.covered, min(row.used_since_reset, row.limit))
     # Workers write in any order, so the time tells which of them has seen the latest plan.
-    if entry.rated_at and entry.rated_at >= (ms_of(row.rated_at) if row.rated_at else 0):
+    if entry.rated_at and entry.rated_at >= _time(row.rated_at):
         _describe(row, entry)
         row.rated_at = moment(entry.rated_at)
     elif entry.adjusted and entry.limit.takes_credit:
@@ -119,7 +128,11 @@ def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None
     row.covered = max(row.covered, entry.covered if is_current else 0)
     row.covered = max(min(row.covered, row.used_since_reset), 0)
     if account and row.takes_credit:
-        account.spend(row, entry.credit_offered, entry.credit_spent if is_current else 0)
+        _refund_lasting_credit(row, entry)
+        admitted = entry.credit_spent if is_current else 0
+        # Credit that was spent twice is no debt, so the plan covers what has gone missing.
+        if missing := account.spend(row, row.past_plan, entry.credit_offered, admitted):
+            row.covered = max(row.covered, row.limit) + missing
     elif entry.rated_at and not row.takes_credit:
         row.granted = row.withdrawn = 0
     ceiling = max(row.overage, row.overage_limit, entry.overage_limit)
@@ -127,16 +140,33 @@ def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None
     row.keep_until = _keep_until(row)
 
 
+def _refund_lasting_credit(row: QuotaUsage, entry: Entry) -> None:
+    """Give back the credit that a reset has kept spent, for costs that were lowered since."""
+    all_credit, freed = row.granted + row.lasting_before_reset, 0
+    for refund in entry.refunds:
+        if refund.generation < row.generation and refund.at >= _time(row.reset_at):
+            # What went past all the credit was overage, which the reset has cleared.
+            freed += max(min(refund.past_plan_before, all_credit) - refund.past_plan_after, 0)
+    freed = min(freed, row.lasting_before_reset)
+    row.lasting_before_reset -= freed
+    row.lasting_spent -= freed
+    row.credit_returned += freed
+
+
+def _time(field: datetime | None) -> int:
+    return ms_of(field) if field else 0
+
+
 def _add_use(row: QuotaUsage, entry: Entry) -> None:
     """All use goes on the bill. Only that since the last reset counts against the quota."""
     costs = dict(entry.costs)
     if (newest := max(costs, default=0)) > row.generation:  # reset while the database was down
-        start_generation(row, newest)
+        start_generation(row, newest, clock.now())
     if entry.inherited is not None and not row.adopted:
         row.adopted, costs[0] = True, costs.get(0, 0) + entry.inherited
     counted, returned = costs.get(row.generation, 0), entry.returned.get(row.generation, 0)
     # A store that has not heard of a reset goes on in an old generation, so the time counts too.
-    reset_at = ms_of(row.reset_at) if row.reset_at else 0
+    reset_at = _time(row.reset_at)
     for (generation, at), cost in entry.lots.items():
         if generation < row.generation and at > reset_at:
             counted += cost

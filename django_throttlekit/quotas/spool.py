@@ -22,7 +22,7 @@ from django.db import connections, router
 from django_throttlekit.core import clock
 from django_throttlekit.core.types import Algorithm, Limit
 from django_throttlekit.errors import logger
-from django_throttlekit.quotas.entries import Batch, Entry, RowKey
+from django_throttlekit.quotas.entries import Batch, Entry, Refund, RowKey
 from django_throttlekit.quotas.rows import KEEP_MARK
 from django_throttlekit.runtime.database import model
 
@@ -119,14 +119,17 @@ def _read(path: Path) -> Batch | None:
 
 
 def _as_data(batch: Batch) -> dict[str, Any]:
-    entries = []
+    entries, refunds = [], []
     for row_key, entry in batch.entries.items():
         data = {each.name: getattr(entry, each.name) for each in fields(entry)}
         data.update({name: list(data[name].items()) for name in _TABLES})
         data["limit"] = {name: getattr(entry.limit, name) for name in (*_LIMIT, "thresholds")}
+        for refund in data.pop("refunds"):
+            refunds.append([row_key, refund])
         entries.append([row_key, data])
     head = {"format": FORMAT, "worker": str(batch.worker), "number": batch.number}
-    return {**head, "made_at": batch.made_at, "entries": entries}
+    # Refunds lie apart, since an older worker takes an entry with an unknown field for damaged.
+    return {**head, "made_at": batch.made_at, "entries": entries, "refunds": refunds}
 
 
 def _from_data(data: dict[str, Any]) -> Batch:
@@ -138,4 +141,6 @@ def _from_data(data: dict[str, Any]) -> Batch:
         entry["costs"], entry["returned"] = dict(entry["costs"]), dict(entry["returned"])
         entry["lots"] = {tuple(lot): cost for lot, cost in entry["lots"]}
         entries[RowKey(*row_key)] = Entry(**entry)
+    for row_key, refund in data.get("refunds", ()):
+        entries[RowKey(*row_key)].refunds.append(Refund(*refund))
     return Batch(uuid.UUID(data["worker"]), data["number"], entries, data["made_at"])

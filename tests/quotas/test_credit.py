@@ -226,6 +226,63 @@ def test_a_reset_gives_back_the_plan_but_no_lasting_credit(plans, org):
     assert figures(org) == (80, 70, 0)
 
 
+@pytest.mark.parametrize("is_closed", [False, True])
+@pytest.mark.parametrize(("cost", "credit"), [(40, 70), (25, 85), (4, 100), (0, 100), (45, 70)])
+def test_lasting_credit_that_is_reserved_at_a_reset_comes_back_only_by_a_refund(
+    plans, org, is_closed, cost, credit
+):
+    limiter.grant("api", org, 100, lasting=True)
+    reservation = limiter.reserve("api", org, 40)
+    limiter.reset("api", org)
+    assert figures(org) == (80, 70, 0)
+    if is_closed:
+        reservation.close()
+    reservation.settle(cost)
+    assert figures(org) == (10 + credit, credit, 0)
+    assert (quotas.unspent(f"auth.group:{org.pk}"), QuotaUsage.objects.get().used) == (credit, cost)
+
+
+def test_what_is_reserved_under_a_new_lower_plan_stays_spent_at_a_reset(plans, org):
+    limiter.grant("api", org, 100, lasting=True)
+    limiter.hit("api", org, 5)
+    plans["now"] = Plan("0/month", renews=date(2020, 1, 7))
+    with limiter.reserve("api", org, 100):
+        limiter.reset("api", org)
+        assert not limiter.hit("api", org)
+    assert figures(org) == (0, 0, 0)
+
+
+def test_what_an_upgrade_covers_of_a_reservation_takes_no_credit_at_a_reset(plans, org):
+    limiter.grant("api", org, 100, lasting=True)
+    with limiter.reserve("api", org, 40):
+        plans["now"] = Plan("50/month", renews=date(2020, 1, 7))
+        assert figures(org) == (110, 100, 0)
+        limiter.reset("api", org)
+    assert figures(org) == (150, 100, 0)
+
+
+@pytest.mark.parametrize(("top_up", "cost", "credit"), [(0, 35, 0), (0, 25, 5), (100, 0, 120)])
+def test_a_refund_across_a_reset_comes_off_overage_before_credit(plans, org, top_up, cost, credit):
+    plans["now"] = Plan("10/month", overage=50)
+    limiter.grant("api", org, 20, lasting=True)
+    with limiter.reserve("api", org, 50) as reservation:
+        if top_up:
+            limiter.grant("api", org, top_up, lasting=True)
+        limiter.reset("api", org)
+        reservation.settle(cost)
+    assert figures(org) == (10 + credit, credit, 0)
+
+
+def test_a_refund_within_the_plan_gives_back_no_credit_from_before_a_reset(plans, org):
+    limiter.grant("api", org, 100, lasting=True)
+    limiter.hit("api", org, 40)
+    limiter.reset("api", org)
+    with limiter.reserve("api", org, 8) as reservation:
+        limiter.reset("api", org)
+        reservation.settle(0)
+    assert figures(org) == (80, 70, 0)
+
+
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", " Asia/Tokyo ", ZoneInfo("Asia/Tokyo")])
 def test_a_plan_renews_in_its_own_zone(plans, org, zone):
     tokyo = ZoneInfo("Asia/Tokyo")

@@ -746,3 +746,38 @@ def test_a_quota_on_credit_is_not_reset_while_the_database_is_down(one, monkeypa
     monkeypatch.setattr(ledger_module, "writing", refuse)
     assert not one.ledger.reset([charge()])
     assert one.balance().used == 110
+
+
+def test_lasting_credit_that_another_worker_has_not_written_stays_spent_at_a_reset(
+    one, other, memory
+):
+    one.ledger.grant(charge(), 100, "a", True)
+    one.write()
+    other.spend(cost=40)
+    assert one.ledger.reset([charge()])
+    assert one.balance().granted == 70
+    other.write()
+    one.write()
+    memory.clear()
+    assert (one.balance().granted, bill("used", "lasting_spent")) == (70, [(40, 30)])
+
+
+@pytest.mark.parametrize("migrated", ["sqlite"], indirect=True)
+def test_a_refund_gives_credit_back_once_on_whichever_side_of_a_reset(one, memory, clock, tmp_path):
+    def settle(reading, final):
+        settled = asked._replace(receipt=reading.receipt, final=final)
+        stopping.stores.run(Op.SETTLE, [settled])
+        stopping.ledger.add(ChargeRecord(asked, reading.receipt, reading.balance, began), final)
+        clock.advance(1)
+
+    stopping, asked, began = Worker(memory, state_dir=tmp_path), charge(cost=30), clock.ms
+    one.ledger.grant(charge(), 100, "a", True)
+    one.spend(10)
+    one.write()
+    first, second = stopping.ask(Op.HIT, asked), stopping.ask(Op.HIT, asked)
+    settle(first, 20)
+    assert one.ledger.reset([charge()])
+    settle(second, 5)
+    assert stopping.ledger.save()
+    Worker(memory, state_dir=tmp_path).ledger.write_left_behind()
+    assert (one.balance().granted, bill("used", "lasting_spent")) == (75, [(35, 25)])
