@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID, uuid5
 
 from django.db import connections
-from django.db.models import Subquery
+from django.db.models import Exists, OuterRef, Subquery
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.calendar import Ends
@@ -100,9 +100,9 @@ def _describe(row: QuotaUsage, entry: Entry) -> None:
 
 
 def _keep_until(row: QuotaUsage) -> datetime:
-    if row.lasting_spent or row.credit_returned:  # every later period's credit depends on it
+    if row.lasting_spent:  # every later period's credit depends on it
         return moment(credit.FOREVER)
-    if row.lapsing_spent or is_account(row.subject):
+    if row.lapsing_spent or row.credit_returned or is_account(row.subject):
         return moment(ms_of(row.ends_at) + KEEP_ACCOUNT)
     return moment(ms_of(row.ends_at) + (0 if is_address(row.subject) else KEEP_KEY))
 
@@ -320,10 +320,16 @@ def _own_mark(batch: Batch) -> UUID:
 
 def prune() -> int:
     """Delete some of the rows whose time is up, and say how many went."""
-    names, deleted = ("QuotaUsage", "QuotaGrant", "LedgerMark"), 0
+    now, deleted = moment(clock.now()), 0
     with session("QuotaUsage") as usages:
-        tables = [model(name).objects.using(usages.db) for name in names]
-        old = [table.filter(keep_until__lte=moment(clock.now())) for table in tables]
+        # A store's figures for a present period include what other periods have handed back.
+        alike = usages.filter(policy=OuterRef("policy"), subject=OuterRef("subject"))
+        tables = [
+            usages.exclude(Exists(alike.filter(ends_at__gt=now)), credit_returned__gt=0),
+            model("QuotaGrant").objects.using(usages.db),
+            model("LedgerMark").objects.using(usages.db),
+        ]
+        old = [table.filter(keep_until__lte=now) for table in tables]
         ids = [list(rows.values_list("pk", flat=True)[:PRUNE_BATCH]) for rows in old]
     if any(ids):
         with writing("QuotaUsage"):

@@ -781,3 +781,20 @@ def test_a_refund_gives_credit_back_once_on_whichever_side_of_a_reset(one, memor
     assert stopping.ledger.save()
     Worker(memory, state_dir=tmp_path).ledger.write_left_behind()
     assert (one.balance().granted, bill("used", "lasting_spent")) == (75, [(35, 25)])
+
+
+def test_a_row_that_handed_credit_back_goes_once_no_present_period_counts_on_it(one, clock):
+    address = charge("ip:192.0.2.1")
+    one.ledger.grant(address, 5, None)
+    one.spend(subject=address.subject, cost=15)
+    one.write()
+    one.ledger.reset([address])
+    one.write()
+    clock.ms = address.ends.end + rows.KEEP_ACCOUNT
+    one.spend(subject=address.subject)
+    one.write()
+    rows.prune()
+    assert bill("credit_returned") == [(5,), (0,)]
+    clock.ms = charge().ends.end
+    rows.prune()
+    assert not bill()
