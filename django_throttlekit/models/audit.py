@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit.models.base import PrimaryManager
 from django_throttlekit.models.fields import ExactCharField
-from django_throttlekit.models.managers import PrimaryManager
 
 
 class Denial(models.Model):

@@ -7,8 +7,8 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.core.clock import moment, ms_of
 from django_throttlekit.core.quotas import KEEP_GRANT
+from django_throttlekit.models.base import PrimaryManager
 from django_throttlekit.models.fields import ExactCharField
-from django_throttlekit.models.managers import PrimaryManager
 
 
 class QuotaUsage(models.Model):

@@ -5,8 +5,8 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
+from django_throttlekit.models.base import PrimaryManager
 from django_throttlekit.models.fields import ExactCharField
-from django_throttlekit.models.managers import PrimaryManager
 from django_throttlekit.overrides.index import Rule
 
 

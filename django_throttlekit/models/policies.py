@@ -5,8 +5,8 @@ from typing import ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit.models.base import InternalModel, PrimaryManager
 from django_throttlekit.models.fields import ExactCharField
-from django_throttlekit.models.managers import PrimaryManager
 from django_throttlekit.policies.options import STORED
 from django_throttlekit.policies.snapshot import Row
 
@@ -73,17 +73,9 @@ class StoredPolicy(models.Model):
         self.removed = [option for option, value in row.options.items() if value is None] or None
 
 
-class PolicySwitch(models.Model):
+class PolicySwitch(InternalModel):
     """A use of the command `disable` or `enable`. The admin's own log cannot do without a user."""
 
     policy = ExactCharField(max_length=200)
     enabled = models.BooleanField()
     created_at = models.DateTimeField(auto_now_add=True)
-
-    objects: ClassVar[PrimaryManager["PolicySwitch"]] = PrimaryManager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.policy

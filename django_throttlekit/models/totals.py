@@ -1,15 +1,13 @@
 """Sums that spare the admin's pages from reading every request, or every denial."""
 
-from typing import ClassVar
-
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_throttlekit.models.base import InternalModel
 from django_throttlekit.models.fields import ExactCharField
-from django_throttlekit.models.managers import PrimaryManager
 
 
-class PolicyTotal(models.Model):
+class PolicyTotal(InternalModel):
     """What became of the requests that one policy applied to, in five minutes."""
 
     policy = ExactCharField(_("policy"), max_length=200)
@@ -21,19 +19,13 @@ class PolicyTotal(models.Model):
     missing = models.PositiveBigIntegerField(_("key missing"), default=0)
     untimed = models.PositiveBigIntegerField(_("wait unknown"), default=0, db_default=0)
 
-    objects: ClassVar[PrimaryManager["PolicyTotal"]] = PrimaryManager()
-
-    class Meta:
-        default_permissions = ()
+    class Meta(InternalModel.Meta):
         constraints = [
             models.UniqueConstraint(fields=["starts_at", "policy"], name="throttlekit_total_once")
         ]
 
-    def __str__(self) -> str:
-        return f"{self.policy}, {self.starts_at}"
 
-
-class DenialSummary(models.Model):
+class DenialSummary(InternalModel):
     """Cached sums of half an hour of denials. Whoever deletes one must delete all later ones."""
 
     start = models.BigIntegerField(primary_key=True)  # in milliseconds since the epoch
@@ -41,11 +33,3 @@ class DenialSummary(models.Model):
     minutes = models.JSONField()  # the same for each minute, which only short periods read
     subjects = models.JSONField()  # the requests refused, for the subjects with the most
     last_id = models.BigIntegerField()  # of the newest denial of any time when this was made
-
-    objects: ClassVar[PrimaryManager["DenialSummary"]] = PrimaryManager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return str(self.start)

@@ -1,43 +1,25 @@
 """What workers share through the database: revisions, hosts and the database store's counters."""
 
-from typing import ClassVar
-
 from django.db import models
 
+from django_throttlekit.models.base import InternalModel
 from django_throttlekit.models.fields import ExactCharField
-from django_throttlekit.models.managers import PrimaryManager
 
 
-class Revision(models.Model):
+class Revision(InternalModel):
     """A part of the stored policies and overrides, whose token changes whenever the part does."""
 
     part = models.CharField(max_length=32, primary_key=True)
     token = models.BigIntegerField()
 
-    objects: ClassVar[PrimaryManager["Revision"]] = PrimaryManager()
 
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.part
-
-
-class Host(models.Model):
+class Host(InternalModel):
     """Records when a single-host store was in use, and which host used it last."""
 
     store = models.BigIntegerField(primary_key=True)
     name = models.CharField(max_length=255)
     first_at = models.DateTimeField()
     last_at = models.DateTimeField()
-
-    objects: ClassVar[PrimaryManager["Host"]] = PrimaryManager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class Counter(models.Model):

@@ -1,6 +1,6 @@
-"""The manager of our models."""
+"""What our models share."""
 
-from typing import TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from django.db import models, router
 
@@ -12,3 +12,13 @@ class PrimaryManager(models.Manager[M]):
 
     def get_queryset(self) -> models.QuerySet[M]:
         return super().get_queryset().using(self._db or router.db_for_write(self.model))
+
+
+class InternalModel(models.Model):
+    """A table whose rows nobody opens in the admin, and which so has no permissions."""
+
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        abstract = True
+        default_permissions = ()
