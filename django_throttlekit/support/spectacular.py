@@ -1,9 +1,13 @@
 """Shows the 429 and the headers in drf-spectacular's schema."""
 
 import re
+from collections.abc import Callable
+from typing import Any
+
+from drf_spectacular.openapi import AutoSchema
 
 from django_throttlekit.compat.restframework import drf_class
-from django_throttlekit.compat.spectacular import Operation, on_operation
+from django_throttlekit.compat.wrapping import wrap_on_class
 from django_throttlekit.policies import inventory
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.web import openapi
@@ -11,10 +15,18 @@ from django_throttlekit.web.urls import routes
 
 
 def install() -> None:
-    on_operation(_amend)
+    # Its hooks cannot see a view, and a schema class of ours would displace the project's.
+    wrap_on_class(AutoSchema, "get_operation", _amended)
 
 
-def _amend(operation: Operation, view: object, path: str, method: str) -> None:
+def _amended(get_operation: Callable[..., Any], schema: Any, *args: Any, **kwargs: Any) -> Any:
+    operation = get_operation(schema, *args, **kwargs)
+    if operation and _may_refuse(schema.view, schema.path, schema.method):
+        openapi.describe(operation.setdefault("responses", {}), "429")
+    return operation
+
+
+def _may_refuse(view: object, path: str, method: str) -> bool:
     snapshot, sample = current_runtime().loader.snapshot, re.sub(r"\{\w+\}", "1", path)
     own = [route for route in routes() if drf_class(route.view) is type(view)]
     bindings = [
@@ -25,5 +37,4 @@ def _amend(operation: Operation, view: object, path: str, method: str) -> None:
             *inventory.bindings_at(route.view, method),
         )
     ]
-    if openapi.may_refuse(snapshot, bindings, [method.upper()]):
-        openapi.describe(operation.setdefault("responses", {}), "429")
+    return openapi.may_refuse(snapshot, bindings, [method.upper()])

@@ -18,14 +18,7 @@ from rest_framework.decorators import api_view
 from rest_framework.parsers import JSONParser
 from rest_framework.request import Request
 
-from django_throttlekit.compat import (
-    decorators,
-    http,
-    restframework,
-    spectacular,
-    testrunner,
-    wrapping,
-)
+from django_throttlekit.compat import decorators, http, restframework, testrunner, wrapping
 from django_throttlekit.compat.http import ExtendedHeaders, has_any_header
 from tests.project.views import Api, ok
 
@@ -129,7 +122,13 @@ def test_drfs_dispatch_calls_the_methods_that_we_wrap(rf):
 def test_spectacular_makes_each_operation_with_its_view_at_hand(monkeypatch):
     monkeypatch.setattr(AutoSchema, "get_operation", AutoSchema.get_operation)
     seen = []
-    spectacular.on_operation(lambda operation, view, *where: seen.append((type(view), *where)))
+
+    def watch(get_operation, schema, *args):
+        operation = get_operation(schema, *args)
+        seen.append((type(schema.view), schema.path, schema.method))
+        return operation
+
+    wrapping.wrap_on_class(AutoSchema, "get_operation", watch)
     SchemaGenerator(patterns=[path("a/", Api.as_view())]).get_schema(public=True)
     assert seen == [(Api, "/a/", "GET"), (Api, "/a/", "POST")]
 
