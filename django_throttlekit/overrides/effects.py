@@ -9,7 +9,6 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.rates import parse_rates
 from django_throttlekit.engine.counters import winning_override
 from django_throttlekit.models import Override
 from django_throttlekit.overrides import editing
@@ -19,7 +18,7 @@ from django_throttlekit.policies.editing.listing import stored_snapshot
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
 from django_throttlekit.runtime.lifetime import current_runtime
-from django_throttlekit.support.client_usage import OTHER_POLICIES
+from django_throttlekit.support.client_usage import OTHER_POLICIES, limits_at
 from django_throttlekit.support.names import unknown_models
 from django_throttlekit.support.synthetic_request import SyntheticCaller
 from django_throttlekit.support.targets import Target, network_in, widening
@@ -123,10 +122,7 @@ def _is_before_user(rule: Rule, policy: Policy) -> bool:
 
 
 def _fits(rule: Rule, policy: Policy) -> bool:
-    try:
-        return rule.action != RATE or bool(policy.limits_for(parse_rates(rule.rate)))
-    except ValueError:
-        return False
+    return rule.action != RATE or bool(limits_at(policy, rule.rate))
 
 
 def _among(snapshot: Snapshot, rule: Rule, rules: list[Rule], under: list[Policy]) -> State:
@@ -211,7 +207,7 @@ def _without_user(rule: Rule, under: list[Policy]) -> Iterator[str]:
 
 def _keeps_quota(rule: Rule, policy: Policy) -> bool:
     own = [*policy.limits, *(limit for limits in policy.tiers.values() for limit in limits)]
-    names_one = any(limit.is_quota for limit in policy.limits_for(parse_rates(rule.rate)))
+    names_one = any(limit.is_quota for limit in limits_at(policy, rule.rate))
     return not names_one and bool(policy.plan or any(limit.is_quota for limit in own))
 
 

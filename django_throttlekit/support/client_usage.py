@@ -122,7 +122,7 @@ def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
                 overage_allowed=limit.overage,
                 over=over,
                 ends=reading.retry_at if over and status.wait < NEVER else None,
-                ban=ban_words(lookup.policy) if limit.is_rate and not limit.is_quota else "",
+                ban=ban_words(lookup.policy) if limit.is_window else "",
             )
 
 
@@ -190,7 +190,7 @@ def _as_last_seen(runtime: Runtime, lookup: Lookup) -> list[Counter]:
     rate = rule.rate if rule and rerated else denial.rate if denial else ""
     age = clock.now() - ms_of(denial.last_at) if denial and not rerated else 0
     for limit in limits_at(policy, rate):
-        if limit.is_rate and not limit.is_quota and age < longest(limit.window):
+        if limit.is_window and age < longest(limit.window):
             found[limit.counter] = _counter(one, limit)
     # A store judges a penalty after the rates before it.
     return sorted(found.values(), key=lambda counter: not counter.charge.limit.is_rate)

@@ -258,7 +258,7 @@ def _notes(caller: SyntheticCaller, asked: str, outcome: Outcome) -> Iterator[st
             yield _("The key of “%s” has no value, so it counts by address.") % one.policy.name
         if one.refused_as in ("invalid", "unavailable"):
             yield _("This request has no body and no headers, from which a cost may be read.")
-        has_window = any(limit.is_rate and not limit.is_quota for limit in one.limits)
+        has_window = any(limit.is_window for limit in one.limits)
         if has_window and not one.soft and (ban := ban_words(one.policy)):
             yield ban
     for violation in outcome.violations:

@@ -128,7 +128,7 @@ def _about_abuse(policy: Policy) -> Iterator[str]:
     if not policy.parsed["ban"]:
         return
     varies = policy.plan or isinstance(policy.rate, Hook)
-    if not (varies or any(x.is_rate and not x.is_quota for x in policy.known_limits())):
+    if not (varies or any(limit.is_window for limit in policy.known_limits())):
         yield _("It bans nobody: that takes a rate with a window, such as 20/min, and not a quota.")
     if middleware_position(MIDDLEWARE) is None:
         yield _("RateLimitMiddleware is not in MIDDLEWARE, so a ban does not reach every URL.")
