@@ -14,8 +14,6 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit import models
-from django_throttlekit.core import clock
-from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import MAX_QUOTA, parse_duration
 from django_throttlekit.models import Override, QuotaGrant
 from django_throttlekit.overrides import editing
@@ -127,12 +125,8 @@ class AddOverride(Action):
 
     def run(self) -> Done:
         data = self.cleaned_data
-        new = Override(
-            **self.client.target._asdict(),
-            **{name: data[name] for name in ("action", "policy", "rate", "note")},
-            expires_at=data["lasts"] and moment(clock.now() + data["lasts"]),
-        )
-        override, created = editing.put(new)
+        fields = {name: data[name] for name in ("policy", "rate", "note")}
+        override, created = editing.put(self.client.target, data["action"], data["lasts"], **fields)
         self.frees = override.action != Override.Action.BLOCK
         words = gettext("Saved the override: %s.") % describe(override.rule())
         return Done(

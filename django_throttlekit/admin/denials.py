@@ -35,10 +35,10 @@ from django_throttlekit.audit.summaries import REFUSED
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import DAY, HOUR, MINUTE
-from django_throttlekit.models import Denial, Override
+from django_throttlekit.models import Denial
 from django_throttlekit.overrides import editing
 from django_throttlekit.overrides.effects import states
-from django_throttlekit.overrides.index import ANY_POLICY
+from django_throttlekit.overrides.index import ANY_POLICY, BLOCK
 from django_throttlekit.policies import inventory, subjects
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import client_status, clients, resets
@@ -288,13 +288,12 @@ class DenialAdmin(SearchPage, ReadOnlyPage):
 
     @admin.action(description=_("Block the subjects for a day"), permissions=["block"])
     def block_subjects(self, request: HttpRequest, queryset: Any) -> None:
-        blocks, end = [], moment(clock.now() + DAY)
+        blocks = []
         note = gettext("Blocked from the list of denials.")
         for subject in sorted({denial.subject for denial in self._chosen(request, queryset)}):
             try:
                 of_subject("" if subject == subjects.GLOBAL else subject)
-                new = Override(action="block", subject=subject, expires_at=end, note=note)
-                block, created = editing.put(new)
+                block, created = editing.put(Target(subject), BLOCK, DAY, note=note)
             except (ValueError, ValidationError):
                 words = gettext("%s stands for many clients, and is left alone.")
                 messages.warning(request, words % subject)

@@ -129,10 +129,12 @@ def _check_rate(override: Override) -> None:
         raise ValueError(_('A rate goes with the action "Give another rate".'))
 
 
-def put(override: Override) -> Saved:
-    """Check a new override and add it. Raises ValidationError, by field."""
-    validate(override)
-    return add(override)
+def put(target: Target, action: str, length: int | None, **fields: str) -> Saved:
+    """Check and add an override for `length` ms, or for good. Raises ValidationError, by field."""
+    end = moment(clock.now() + length) if length else None
+    new = Override(**target._asdict(), action=action, expires_at=end, **fields)
+    validate(new)
+    return add(new)
 
 
 def add(new: Override) -> Saved:

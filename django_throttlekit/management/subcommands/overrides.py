@@ -7,8 +7,6 @@ from operator import or_
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_throttlekit.core import clock
-from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import parse_duration
 from django_throttlekit.management.base import (
     Options,
@@ -21,10 +19,12 @@ from django_throttlekit.management.base import (
 from django_throttlekit.models import Override
 from django_throttlekit.overrides import editing, effects
 from django_throttlekit.overrides.effects import describe, state
+from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE
 
 
 class Block(Subcommand):
     summary = gettext_lazy("Refuse a client.")
+    action = BLOCK
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add_client(parser)
@@ -34,35 +34,27 @@ class Block(Subcommand):
         parser.add_argument("--note", default="")
 
     def handle(self, options: Options) -> None:
-        self.save(options, Override.Action.BLOCK)
-
-    def save(self, options: Options, action: str) -> None:
-        end = None
-        if options["duration"] is not None:
-            end = moment(clock.now() + read("--for", parse_duration, options["duration"]))
-        new = Override(
-            **target(options)._asdict(),
-            action=action,
+        duration, rate = options["duration"], options.get("rate")
+        length = None if duration is None else read("--for", parse_duration, duration)
+        override, created = editing.put(
+            target(options),
+            self.action if rate is None else RATE,
+            length,
             policy=options["policy"],
-            rate=(options.get("rate") or "").strip(),
-            expires_at=end,
+            rate=(rate or "").strip(),
             note=options["note"],
         )
-        override, created = editing.put(new)
         done = _("Saved: %s.") if created else _("It was there already: %s.")
         self.say(done % describe(override.rule()), *state(override).notes)
 
 
 class Allow(Block):
     summary = gettext_lazy("Lift a client's limits, or give it another rate.")
+    action = ALLOW
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument("--rate", help=_("the rate to give, in place of no limit"))
-
-    def handle(self, options: Options) -> None:
-        action = Override.Action.ALLOW if options["rate"] is None else Override.Action.RATE
-        self.save(options, action)
 
 
 class Unblock(Subcommand):
@@ -79,7 +71,7 @@ class Unblock(Subcommand):
             # An override can outlive its policy.
             exact = found.filter(policy=policy)
             found = exact if exact else found.filter(policy=editing.policy_name(policy))
-        removed, _counts = (found if options["all"] else found.filter(action="block")).delete()
+        removed, _counts = (found if options["all"] else found.filter(action=BLOCK)).delete()
         subject, still = client[0].subject, effects.still_blocked(client)
         if not removed:
             raise ValueError(" ".join([_("%s has no such override.") % subject, *still]))
