@@ -30,7 +30,7 @@ def _about(target: Target) -> Q:
         return found | Q(user=subjects.user_id(subject))
     if network := network_in(subject):
         return found | _from(network)
-    names = [name for name in target if name]
+    names = targets.subjects_in([target])
     return Q(subject__in=names) | Q(digest__in=names)
 
 

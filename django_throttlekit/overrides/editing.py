@@ -23,7 +23,7 @@ from django_throttlekit.runtime.edit_lock import edit_lock
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import targets
 from django_throttlekit.support.names import instances_of
-from django_throttlekit.support.targets import Target, network_in, widening
+from django_throttlekit.support.targets import Target, network_in, subjects_in, widening
 
 
 class Saved(NamedTuple):
@@ -31,15 +31,15 @@ class Saved(NamedTuple):
     created: bool  # False if an equal override existed, which now has the later of the two ends
 
 
-def naming(target: Target) -> Q:
-    """The overrides whose subject or alias is the target's."""
-    names = [name for name in target if name]
+def naming(found: Iterable[Target]) -> Q:
+    """The overrides whose subject or alias is that of one of these targets."""
+    names = subjects_in(found)
     return Q(subject__in=names) | Q(alias__in=names)
 
 
 def covering(found: Iterable[Target]) -> QuerySet[Override]:
     """The overrides, live or not, on these targets or on a network that holds one."""
-    names = {wider for target in found for name in target if name for wider in widening(name)}
+    names = {wider for name in subjects_in(found) for wider in widening(name)}
     typed = [name for name in names if name.startswith("field:")]
     return Override.objects.filter(Q(subject__in=names) | Q(alias__in=typed))
 
@@ -48,7 +48,7 @@ def search(text: str) -> Q:
     """The overrides that touch whoever the text names."""
     found = targets.meanings(text)
     query, as_part = Q(pk__in=covering(found).values("pk")), Q(pk__in=[])
-    for name in {name for target in found for name in target if name}:
+    for name in subjects_in(found):
         as_part |= Q(subject__startswith=f"{name}+") | Q(subject__endswith=f"+{name}")
         as_part |= Q(subject__contains=f"+{name}+")
         if (network := network_in(name)) and network.num_addresses > 1:
@@ -140,7 +140,7 @@ def put(target: Target, action: str, length: int | None, **fields: str) -> Saved
 def add(new: Override) -> Saved:
     """Save a valid override. If an equal one exists, it is extended and no row is added."""
     with edit_lock():
-        rivals = Override.objects.live().filter(naming(Target(new.subject, new.alias)))
+        rivals = Override.objects.live().filter(naming([Target(new.subject, new.alias)]))
         rows = list(rivals.filter(policy=new.policy).order_by("-pk"))
         twins = [row for row in rows if _says(row) == _says(new)]
         # The newest wins, so a twin that another row has overtaken cannot stand in for this one.

@@ -21,7 +21,7 @@ from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support.client_usage import OTHER_POLICIES, limits_at
 from django_throttlekit.support.names import unknown_models
 from django_throttlekit.support.synthetic_request import SyntheticCaller
-from django_throttlekit.support.targets import Target, network_in, widening
+from django_throttlekit.support.targets import Target, network_in, subjects_in, widening
 from django_throttlekit.web import waits
 
 Code = Literal["in_force", "shadowed", "idle", "expired", "invalid"]
@@ -71,7 +71,7 @@ def states(rows: Sequence[Override]) -> list[State]:
 
 def still_blocked(found: Sequence[Target]) -> list[str]:
     """A sentence for each block that goes on refusing these, after another has been removed."""
-    own = {name for target in found for name in target}
+    own = subjects_in(found)
     blocks = list(editing.covering(found).filter(action=BLOCK).order_by("-pk")[:100])
     network, other = _("It is inside a blocked network: %s."), _("It is still blocked: %s.")
     return [

@@ -37,7 +37,7 @@ class ClientProfile:
 
     @property
     def subjects(self) -> list[str]:
-        return list(dict.fromkeys(name for target in self.targets for name in target if name))
+        return targets.subjects_in(self.targets)
 
     @property
     def user(self) -> Any:

@@ -21,7 +21,7 @@ from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.stores.base import PROBE, batches
 from django_throttlekit.support.client_usage import limits_at
-from django_throttlekit.support.targets import Target, widening
+from django_throttlekit.support.targets import Target, subjects_in, widening
 
 STORE_DOWN = gettext_lazy(
     "The store is down, so only this host's count was reset. Do it again later."
@@ -40,7 +40,7 @@ def reset_clients(
 
     Gives the subjects that had anything to forget, or None if the store is down.
     """
-    names = [{name for target in client for name in target if name} for client in clients]
+    names = [subjects_in(client) for client in clients]
     combined = [
         subjects.join(parts)
         for length in range(1, len(names) + 1)

@@ -35,6 +35,11 @@ class Target(NamedTuple):
     alias: str = ""  # of a key's value: its subject when it is typed into a form, and so folded
 
 
+def subjects_in(found: Iterable[Target]) -> list[str]:
+    """The subject of each target, and its alias if it has one."""
+    return list(dict.fromkeys(name for target in found for name in target if name))
+
+
 def network_in(subject: str) -> Network | None:
     """The address or network that a subject is, if it is one."""
     with suppress(ValueError):
@@ -94,8 +99,7 @@ def typed_by(accounts: Iterable[Any]) -> dict[str, str]:
     return {
         digest: _("%s as typed") % user
         for user in accounts
-        for target in of_account(user)[1:]
-        for digest in filter(None, target)
+        for digest in subjects_in(of_account(user)[1:])
     }
 
 

@@ -1,8 +1,6 @@
 """Blocking a client, and lifting its limits or its blocks."""
 
 from argparse import ArgumentParser
-from functools import reduce
-from operator import or_
 
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
@@ -66,7 +64,7 @@ class Unblock(Subcommand):
 
     def handle(self, options: Options) -> None:
         [client] = clients(options)
-        found = Override.objects.filter(reduce(or_, map(editing.naming, client)))
+        found = Override.objects.filter(editing.naming(client))
         if policy := options["policy"].strip():
             # An override can outlive its policy.
             exact = found.filter(policy=policy)
