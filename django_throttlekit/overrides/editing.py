@@ -13,12 +13,11 @@ from django.utils.translation import gettext as _
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import parse_rates
-from django_throttlekit.errors import unknown
 from django_throttlekit.models import Denial, Override
 from django_throttlekit.overrides.index import ANY_POLICY, RATE
 from django_throttlekit.policies import inventory
 from django_throttlekit.policies.addresses import Network
-from django_throttlekit.policies.editing.listing import stored_snapshot
+from django_throttlekit.policies.editing.listing import name_among, stored_snapshot
 from django_throttlekit.runtime.edit_lock import edit_lock
 from django_throttlekit.runtime.lifetime import current_runtime
 from django_throttlekit.support import targets
@@ -72,11 +71,7 @@ def policy_name(text: str) -> str:
     if not (text := text.strip()):
         return ""
     names = {*current_runtime().loader.load().named, *(p.name for p in inventory.in_code())}
-    if text in names or Denial.objects.filter(policy=text).exists():
-        return text
-    if len(alike := [name for name in names if name.casefold() == text.casefold()]) == 1:
-        return alike[0]
-    raise ValueError(unknown(text, sorted(names)))
+    return text if Denial.objects.filter(policy=text).exists() else name_among(names, text)
 
 
 def showable(end: datetime) -> datetime:

@@ -35,7 +35,7 @@ class Disable(Subcommand):
         parser.add_argument("policy", help=_("the policy's name"))
 
     def handle(self, options: Options) -> None:
-        name = policy_edits.known_name(options["policy"])
+        name = listing.name_among(listing.names(), options["policy"].strip())
         done = _("Switched on %s.") if self.enabled else _("Switched off %s.")
         if not policy_edits.switch(name, self.enabled):
             done = _("%s was on already.") if self.enabled else _("%s was off already.")

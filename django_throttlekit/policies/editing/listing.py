@@ -18,7 +18,7 @@ from django_throttlekit.core.rates import (
     short_duration,
 )
 from django_throttlekit.core.types import Algorithm, Limit
-from django_throttlekit.errors import ConfigError
+from django_throttlekit.errors import ConfigError, unknown
 from django_throttlekit.logins import policies as login_policies
 from django_throttlekit.models import StoredPolicy
 from django_throttlekit.policies import inventory
@@ -67,6 +67,15 @@ def names() -> set[str]:
     in_code = (policy.name for policy in inventory.in_code())
     stored = StoredPolicy.objects.values_list("name", flat=True)
     return {*current_runtime().config.policies, *in_code, *stored}
+
+
+def name_among(known: set[str], text: str) -> str:
+    """The name that a text means, however its letters were typed. Raises ValueError."""
+    if text in known:
+        return text
+    if len(alike := [name for name in known if name.casefold() == text.casefold()]) == 1:
+        return alike[0]
+    raise ValueError(unknown(text, sorted(known)))
 
 
 def made_by(row: Row) -> list[Policy]:

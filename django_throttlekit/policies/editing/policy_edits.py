@@ -13,7 +13,7 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.clock import moment
 from django_throttlekit.core.rates import MINUTE, MONTH, Rate
 from django_throttlekit.core.types import Algorithm, Charge, Limit, Op
-from django_throttlekit.errors import ConfigError, shown, unknown
+from django_throttlekit.errors import ConfigError, shown
 from django_throttlekit.models import Denial, Override, PolicySwitch, StoredPolicy
 from django_throttlekit.policies.editing import lint, listing, policy_text
 from django_throttlekit.policies.editing.policy_fields import Field, fields
@@ -157,15 +157,6 @@ def switch(name: str, enabled: bool) -> bool:
         else:
             stored.save()
     return True
-
-
-def known_name(text: str) -> str:
-    """The name of a declared or stored policy, however its letters were typed."""
-    names, text = listing.names(), text.strip()
-    alike = [name for name in names if name.casefold() == text.casefold()]
-    if text not in names and len(alike) != 1:
-        raise ValueError(unknown(text, sorted(names)))
-    return text if text in names else alike[0]
 
 
 def cut_short(before: Row, after: Row) -> None:
