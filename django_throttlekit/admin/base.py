@@ -1,7 +1,6 @@
 """What all our pages share: their base classes, the health banner, and links between them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
@@ -175,11 +174,7 @@ class SearchPage(Page):
 
     def _for_url(self, request: HttpRequest, text: str) -> str:
         """What to put in the URL: the text if it is no secret, and else its digests or its user."""
-        for read in targets.of_address, clients.read_subject, targets.of_digests:
-            with suppress(ValueError):
-                read(text)
-                return text
-        if targets.users(text) or targets.users_called(text):
+        if clients.plainly_named(text) or targets.users_called(text):
             return text
         digests, rows = " ".join(targets.of_key(text)), self.get_queryset(request)
         by_text, by_digest = (self.get_search_results(request, rows, q)[0] for q in (text, digests))

@@ -1,7 +1,6 @@
 """The list of denials, its filters, and what can be done with those that an operator selects."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -365,11 +364,10 @@ def _still_refused(chosen: list[Denial], typed: dict[str, str]) -> Iterator[str]
     people = list(dict.fromkeys(user_of(denial) or denial.subject for denial in chosen))
     for subject in people[:_MAX_CHECKED]:
         try:
-            client = clients.load(Target(subject))
+            client = clients.load(Target(subject), typed)
         except ValueError:  # the row of denials for which there was no room
             continue
-        after = client_status.of(replace(client, name=names([subject], typed)[subject]))
-        if sentences := after.still_refused():
+        if sentences := client_status.of(client).still_refused():
             yield " ".join(sentences)
     if len(people) > _MAX_CHECKED:
         yield gettext("A block or another limit may still hold some. Each client's page says so.")

@@ -1,7 +1,7 @@
 """Finding clients. A client is a user, address, key or instance, with its subjects."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,7 +58,7 @@ class ClientProfile:
         )
 
 
-def load(target: Target) -> ClientProfile:
+def load(target: Target, typed: Mapping[str, str] | None = None) -> ClientProfile:
     """The client that a target stands for, even a deleted user. ValueError if it is no subject."""
     subject, alias = target
     is_subject = re.fullmatch(r"global|[\w.]+:[!-~]+", subject, re.ASCII) and len(subject) <= 200
@@ -68,7 +68,7 @@ def load(target: Target) -> ClientProfile:
     is_user = instance is not None and subject.startswith("user:")
     return ClientProfile(
         target=target,
-        name=names([subject])[subject],
+        name=names([subject], typed)[subject],
         targets=targets.of_account(instance) if is_user else [target],
         instance=instance,
     )
@@ -80,16 +80,21 @@ def spelled(named: list[list[Target]], found: Iterable[str]) -> dict[str, str]:
     return with_typed_names(found, typed)
 
 
+def plainly_named(text: str) -> list[Target]:
+    """The users whose name, email or ID the text is, and the address or subject that it is."""
+    found = [Target(subjects.of_user_id(user.pk)) for user in targets.users(text)]
+    for read in targets.of_address, targets.of_digests, _read_subject:
+        with suppress(ValueError):
+            found.append(read(text))
+    return found
+
+
 def find(text: str) -> list[Target]:
     """Whoever a name, an email, an address, a subject or a key's value could mean.
 
     Text that fits nobody is taken for a key's value.
     """
-    text = text.replace("\0", "").strip()
-    found = [Target(subjects.of_user_id(user.pk)) for user in targets.users(text)]
-    for read in targets.of_address, targets.of_digests, read_subject:
-        with suppress(ValueError):
-            found.append(read(text))
+    found = plainly_named(text)
     if not found:
         found += _token_owners(text)
         found += (Target(subjects.of_user_id(user.pk)) for user in targets.users_called(text))
@@ -99,7 +104,7 @@ def find(text: str) -> list[Target]:
     return list(dict.fromkeys(found or spellings[:1]))
 
 
-def read_subject(text: str) -> Target:
+def _read_subject(text: str) -> Target:
     """Read a typed subject, but not a secret such as "sk.live:a1b2" that only looks like one."""
     target = targets.of_subject(text)
     if unknown_models(target.subject):
