@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from django.db.models import Min, Q, Sum
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FOREVER = 221_845_392_000_000  # the year 9000, as a `keep_until` that every database can hold
 _LASTING = NEVER  # a pool is known by when it lapses
+_SPENDING = "lasting_spent", "lapsing_spent", "credit_returned"
 
 
 @dataclass(slots=True)
@@ -34,19 +35,8 @@ class _Pool:
     revoked: int = 0
 
 
-class _Spending(NamedTuple):
-    """What one row has spent, as its fields say."""
-
-    lasting_spent: int
-    lapsing_spent: dict[str, int] | None
-    credit_returned: int
-
-    @classmethod
-    def of(cls, row: QuotaUsage) -> _Spending:
-        return cls(row.lasting_spent, row.lapsing_spent, row.credit_returned)
-
-
-def _by_pool(spendings: Collection[_Spending]) -> Counter[int]:
+def _by_pool(spendings: Collection[QuotaUsage]) -> Counter[int]:
+    """What these rows have spent of each pool."""
     spent = Counter({_LASTING: sum(each.lasting_spent for each in spendings)})
     for each in spendings:
         if each.lapsing_spent:
@@ -59,7 +49,8 @@ class Account:
     """One subject's credit under one policy."""
 
     pools: dict[int, _Pool] = field(default_factory=dict)
-    spendings: dict[int | None, _Spending] = field(default_factory=dict)  # by their rows' IDs
+    # The rows that have spent any, by ID. Those from the database have only `_SPENDING`.
+    spendings: dict[int | None, QuotaUsage] = field(default_factory=dict)
 
     def offer(self, row: QuotaUsage) -> dict[int, int]:
         """Set the row's `granted` and `withdrawn`. Gives its credit by pool, in spending order."""
@@ -82,7 +73,7 @@ class Account:
 
         A store has `offered` the period that much credit, and has `admitted` that much use on it.
         """
-        before, had = _by_pool([_Spending.of(row)]), max(row.granted, offered)
+        before, had = _by_pool([row]), max(row.granted, offered)
         available = self.offer(row)
         if ms_of(row.ends_at) <= clock.now():  # a late write gets nothing from a later grant
             row.granted = min(row.granted, had)
@@ -98,7 +89,7 @@ class Account:
 
     def note(self, row: QuotaUsage) -> None:
         """Take a row's spending as it now stands, in place of what the database had."""
-        self.spendings[row.pk] = _Spending.of(row)
+        self.spendings[row.pk] = row
 
     def unspent(self, grants: Iterable[QuotaGrant]) -> dict[int, int]:
         """What is left of each of the account's grants, by ID. A pool's oldest is spent first."""
@@ -135,9 +126,7 @@ def load(alias: str, subjects: Collection[str], since: int) -> Accounts:
         spent = Q(lasting_spent__gt=0) | Q(lapsing_spent__isnull=False) | Q(credit_returned__gt=0)
         found = model("QuotaUsage").objects.using(alias)
         found = found.filter(spent, subject__in={subject for _, subject in accounts})
-        for pk, policy, subject, *spending in found.values_list(
-            "pk", "policy", "subject", *_Spending._fields
-        ):
-            if account := accounts.get((policy, subject)):
-                account.spendings[pk] = _Spending(*spending)
+        for row in found.values_list("pk", "policy", "subject", *_SPENDING, named=True):
+            if account := accounts.get((row.policy, row.subject)):
+                account.note(row)
     return accounts

@@ -56,7 +56,7 @@ class InlineLedger(Ledger):
         quotas, self._traces.adjusted = self._traces.adjusted, []
         if quotas:
             with suppress(*self.refusals):
-                self._raise(self._rows_now(quotas))
+                self._raise(self._rows(quotas, self._read_here))
 
     def _flush_quietly(self) -> None:
         with suppress(*self.refusals):
@@ -85,7 +85,7 @@ class InlineLedger(Ledger):
 
     def _read(self, row_keys: Collection[RowKey]) -> rows.Found | None:
         with suppress(*self.refusals):
-            return rows.read(row_keys, self._worker)
+            return self._read_here(row_keys)
         return None
 
     def _spread_change(self, alias: str, quotas: Sequence[Charge]) -> None:
@@ -93,10 +93,8 @@ class InlineLedger(Ledger):
             super()._spread_change(alias, quotas)
             return
         entries = {
-            self._row_key(quota, quota.ends.start): Entry(
-                quota.limit, quota.ends.end, adjusted=True
-            )
-            for quota in quotas
+            row_key: Entry(quota.limit, quota.ends.end, adjusted=True)
+            for row_key, quota in self._by_row_key(quotas).items()
         }
         changed, _ = self._commit(Batch(uuid.uuid4(), 1, entries))
         self._traces.adjusted += map(rows.charge_of, changed)

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from django_throttlekit.models import QuotaGrant, QuotaUsage
 
 SWEEP = 30.0  # seconds between looks for the thresholds that another worker has left unannounced
+_Read = Callable[[Collection[RowKey]], rows.Found | None]
 
 
 class Ledger:
@@ -56,8 +57,9 @@ class Ledger:
         self._write_now, self._spool = write_now, spool
         self._has_tables = apps.is_installed("django_throttlekit")
         self._unwritten = Unwritten(self._row_key)
-        self._worker = self._unwritten.worker
-        self._reader = Reader(partial(rows.read, worker=self._worker))
+        # This reads on the caller's connection, and the reader on one of its own.
+        self._read_here = partial(rows.read, worker=self._unwritten.worker)
+        self._reader = Reader(self._read_here)
         self._announcer = thresholds.Announcer()
         self._sync = Sync(stores, self._raise)
         self._sweep = Periodic(self._look_for_thresholds, SWEEP)
@@ -118,26 +120,20 @@ class Ledger:
             for charge, reading in zip(result.charges, result.readings, strict=True)
             if reading.unknown and self._is_primary(result)
         }
-        quotas = {}
-        for charge in charges:
-            if charge.limit.is_quota:
-                ends = in_period(charge.ends, result.now)
-                row_key = self._row_key(charge, ends.start)
-                quotas[row_key] = charge._replace(ends=ends)
-                # This also has the store raised soon, in case the ledger cannot be read now.
-                self.add(ChargeRecord(quotas[row_key]), 0, counts.get(charge.key))
-        balances = self._balances(quotas)
-        known = {c.key: c._replace(balance=balances[row_key]) for row_key, c in quotas.items()}
+        given = {charge.key: charge for charge in charges if charge.limit.is_quota}
+        quotas = [each._replace(ends=in_period(each.ends, result.now)) for each in given.values()]
+        for quota in quotas:
+            # This also has the store raised soon, in case the ledger cannot be read now.
+            self.add(ChargeRecord(quota), 0, counts.get(quota.key))
+        pairs = zip(quotas, self._balances(quotas), strict=True)
+        known = {quota.key: quota._replace(balance=balance) for quota, balance in pairs}
         result = self._stores.run(op, [known.get(charge.key, charge) for charge in charges])
-        given = {charge.key: charge for charge in charges if charge.key in known}
         return result._replace(charges=[given.get(c.key, c) for c in result.charges])
 
     def row(self, charge: Charge) -> QuotaUsage | None:
         """Where a quota stands, without asking the store. None if the database does not answer."""
-        row_key = self._row_key(charge, charge.ends.start)
-        if self._has_tables and (found := self._read([row_key])):
-            return rows.including(found, row_key, charge, self._unwritten.at([row_key])[row_key])
-        return None
+        found = self._rows([charge], self._read) if self._has_tables else None
+        return found[0] if found else None
 
     # For those who grant, revoke and reset. These run in the caller's transaction.
 
@@ -162,7 +158,7 @@ class Ledger:
                     )
             except IntegrityError:
                 return None
-            [row] = self._rows_now([quota])
+            [row] = self._rows([quota], self._read_here)
         self._spread_change(grants.db, [quota])
         return row
 
@@ -186,14 +182,13 @@ class Ledger:
 
     def reset(self, charges: Sequence[Charge]) -> bool:
         """Start a new generation of each quota. False if neither database nor store has it."""
-        quotas = [charge for charge in charges if charge.limit.is_quota]
+        quotas = self._by_row_key(c._replace(cost=0) for c in charges if c.limit.is_quota)
         if not quotas:
             return True
-        reset_at, looked = clock.now(), self._look(quotas)
+        reset_at, looked = clock.now(), self._look(quotas.values())
         pairs = zip(looked.charges, looked.readings, strict=True)
         held = {self._row_key(c, c.ends.start): r.balance for c, r in pairs if r.balance}
-        by_key = {self._row_key(c, c.ends.start): c._replace(cost=0) for c in quotas}
-        entries = {row_key: Entry(c.limit, c.ends.end) for row_key, c in by_key.items()}
+        entries = {key: Entry(c.limit, c.ends.end, adjusted=True) for key, c in quotas.items()}
         unused = {key for key, old in held.items() if not old.used and self._is_primary(looked)}
         if any(old.granted for old in held.values()):
             self._write_now()  # or a refund of this same millisecond would pass for a later one
@@ -206,32 +201,25 @@ class Ledger:
                 accounts = rows.accounts_at(usages, entries)
                 for row in changed:
                     row_key = rows.row_key_of(row)
-                    entry, in_store = entries[row_key], held.get(row_key, Balance())
                     account = accounts.get((row.policy, row.subject))
-                    if account and row.takes_credit:
-                        account.spend(row, rows.past_plan_with(row, in_store, entry.limit))
-                    generation = max(row.generation, in_store.generation) + 1
-                    rows.start_generation(row, generation, reset_at)
-                    rows.apply(row, replace(entry, adjusted=True), account)
+                    in_store = held.get(row_key, Balance())
+                    rows.reset(row, entries[row_key], account, in_store, reset_at)
                 rows.save(usages, changed)
         except self.refusals:  # the store goes first, and the ledger follows when it can
             if any(old.granted and old.past_plan for old in held.values()):
                 return False  # only the database knows how much of that credit must stay spent
-            fresh = [
-                by_key[row_key]._replace(
-                    balance=Balance(0, old.granted, old.generation + 1, withdrawn=old.withdrawn)
-                )
-                for row_key, old in held.items()
-            ]
-            for charge in fresh:
-                self.add(ChargeRecord(charge, balance=charge.balance), 0)
+            fresh = []
+            for row_key, old in held.items():
+                balance = Balance(0, old.granted, old.generation + 1, withdrawn=old.withdrawn)
+                fresh.append(quotas[row_key]._replace(balance=balance))
+                self.add(ChargeRecord(quotas[row_key], balance=balance), 0)
             self._stores.restore(fresh)
-            return len(held) == len(entries) and self._is_primary(looked)
+            return len(held) == len(quotas) and self._is_primary(looked)
         if changed:
             self._spread_change(usages.db, [rows.charge_of(row) for row in changed])
         return True
 
-    def _look(self, quotas: Sequence[Charge]) -> Result:
+    def _look(self, quotas: Iterable[Charge]) -> Result:
         quotas = [quota._replace(cost=0, balance=None) for quota in quotas]
         looked = self._stores.run(Op.LOOK, quotas)
         unknown = any(reading.unknown for reading in looked.readings)
@@ -249,18 +237,12 @@ class Ledger:
             since = quota.ends.start if quota else clock.now()
             account = credit.load(grants.db, [subject], since).get((policy, subject))
             if account and quota:
-                [row] = self._rows_now([_taking_credit(quota)])
+                [row] = self._rows([_taking_credit(quota)], self._read_here)
                 account.spend(row, rows.past_plan_with(row, held or Balance(), quota.limit))
                 account.note(row)
             return (account or credit.Account()).unspent(
                 grants.filter(policy=policy, subject=subject)
             )
-
-    def _rows_now(self, quotas: Sequence[Charge]) -> list[QuotaUsage]:
-        """These quotas' rows as they will be, read on the caller's connection."""
-        by_key = {self._row_key(quota, quota.ends.start): quota for quota in quotas}
-        own, found = self._unwritten.at(by_key), rows.read(by_key, self._worker)
-        return [rows.including(found, key, quota, own[key]) for key, quota in by_key.items()]
 
     def _spread_change(self, alias: str, quotas: Sequence[Charge]) -> None:
         """Once a change is committed, raise the store, and have the writer bring the rows along."""
@@ -268,7 +250,7 @@ class Ledger:
         def spread() -> None:
             balances: Sequence[Balance | None] = [None] * len(quotas)
             with suppress(*self.refusals):  # then the writer raises the store
-                changed = self._rows_now(quotas)
+                changed = self._rows(quotas, self._read_here)
                 balances = [rows.balance_of(row) for row in changed]
                 self._raise(changed)
             for quota, balance in zip(quotas, balances, strict=True):
@@ -390,29 +372,38 @@ class Ledger:
     def _row_key(self, charge: Charge, start: int) -> RowKey:
         return RowKey(charge.subject, start, charge.limit.counter + self._suffix)
 
-    def _balances(self, quotas: dict[RowKey, Charge]) -> dict[RowKey, Balance]:
-        """What the database holds, and what this worker has yet to tell it."""
+    def _by_row_key(self, quotas: Iterable[Charge]) -> dict[RowKey, Charge]:
+        return {self._row_key(quota, quota.ends.start): quota for quota in quotas}
+
+    def _rows(self, quotas: Sequence[Charge], read: _Read) -> list[QuotaUsage]:
+        """These quotas' rows with what this worker has yet to tell them. Empty if `read` fails."""
+        by_key = self._by_row_key(quotas)
+        own, found = self._unwritten.at(by_key), read(by_key)
+        if not found:
+            return []
+        return [rows.including(found, key, quota, own[key]) for key, quota in by_key.items()]
+
+    def _balances(self, quotas: Sequence[Charge]) -> list[Balance]:
+        """With the database down, these hold only what this worker has yet to write."""
         if not self._has_tables:
-            return dict.fromkeys(quotas, Balance())
-        own, found = self._unwritten.at(quotas), self._read(quotas) or rows.Found({}, {})
-        return {
-            row_key: rows.balance_of(rows.including(found, row_key, charge, own[row_key]))
-            for row_key, charge in quotas.items()
-        }
+            return [Balance()] * len(quotas)
+        found = self._rows(quotas, lambda row_keys: self._read(row_keys) or rows.Found({}, {}))
+        return [rows.balance_of(row) for row in found]
 
     def _read(self, row_keys: Collection[RowKey]) -> rows.Found | None:
         connection = connections[router.db_for_write(model("QuotaUsage"))]
         mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
         if connection.in_atomic_block and mode.upper() == "EXCLUSIVE":
             try:  # this request's own transaction keeps every other reader out of SQLite
-                return rows.read(row_keys, self._worker)
+                return self._read_here(row_keys)
             except UNUSABLE:
                 return None
         return self._reader.read(row_keys)
 
     def _raise(self, changed: Iterable[QuotaUsage]) -> None:
         """Raise the store to rows that are committed."""
-        if charges := [rows.charge_of(row) for row in changed]:
+        charges = [rows.charge_of(row)._replace(balance=rows.balance_of(row)) for row in changed]
+        if charges:
             self._stores.restore(charges)
 
     def _origin(self) -> int | None:

@@ -73,7 +73,7 @@ def nearest(count: int) -> list[QuotaUsage]:
             limits = _present_limits(runtime, named[0], row, instances.get(row.subject))
             if not limits:
                 continue
-            row.limit = limits.get(_charge_of(row).limit.counter, row.limit)
+            row.limit = limits.get(rows.charge_of(row).limit.counter, row.limit)
             row.share = rows.share_of(row)
         found.append(row)
     return sorted(found, key=lambda row: -row.share)[:count]
@@ -180,7 +180,7 @@ def reset(subject: str, policy: str = "") -> bool | None:
     """
     runtime = ready_runtime()
     used = present(subject, policy).filter(used_since_reset__gt=0)
-    spent = [_charge_of(row) for row in used if not _keeps_overage(runtime, row, policy)]
+    spent = [rows.charge_of(row) for row in used if not _keeps_overage(runtime, row, policy)]
     listed = {(quota.key, quota.ends.start) for quota in spent}
     for found in inventory.in_force(runtime.loader.snapshot):
         # The store may hold use that the ledger has yet to hear of. A plan is left alone, since
@@ -210,7 +210,7 @@ def erase(subject: str) -> int:
         for name in table.filter(named).values_list("subject", flat=True)
         if f"+{subject}+" in f"+{name}+"
     }
-    held = [_charge_of(row) for row in present(whole)]
+    held = [rows.charge_of(row) for row in present(whole)]
     for table in QuotaGrant.objects, QuotaNotice.objects:
         table.filter(subject__in=whole).delete()
     deleted = periods(whole).delete()[0]
@@ -251,7 +251,7 @@ def _keeps_overage(runtime: Runtime, row: QuotaUsage, policy: str) -> bool:
     """A reset forgives overage only in the period in force, and under a named policy."""
     if not row.overage:
         return False
-    quota, own = _drawing_on(runtime, policy, row.subject) if policy else None, _charge_of(row)
+    quota, own = _drawing_on(runtime, policy, row.subject) if policy else None, rows.charge_of(row)
     return not quota or (quota.key, quota.ends.start) != (own.key, own.ends.start)
 
 
@@ -309,7 +309,7 @@ def _quotas(
     # The latest charge did have a request. After a change of billing date, it made the last row.
     latest = {row.counter: row for row in present(subject, policy.name).order_by("pk")}
     if latest:
-        return [_charge_of(row) for row in latest.values()]
+        return [rows.charge_of(row) for row in latest.values()]
     # A counter's name does not depend on its number, so any tier's limit finds it.
     limits = {x.counter: x for tier in (*policy.tiers.values(), policy.limits) for x in tier}
     applied = Applied(Binding(policy), policy, subject, (), 0)
@@ -330,7 +330,3 @@ def _values(policy: Policy, subject: str) -> list[object]:
 def _is_used(runtime: Runtime, quota: Charge) -> bool:
     [statuses] = counters.read(runtime, [[quota]])
     return any(status.reading.used for status in statuses)
-
-
-def _charge_of(row: QuotaUsage) -> Charge:
-    return rows.charge_of(row)._replace(balance=None)

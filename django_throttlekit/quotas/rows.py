@@ -28,13 +28,7 @@ KEEP_ACCOUNT, KEEP_KEY = 400 * DAY, 90 * DAY  # how long past periods stay; an a
 KEEP_MARK = 30 * DAY
 _LONGEST_PERIOD = 367 * DAY
 PRUNE_BATCH = 900  # SQLite may take no more than 999 parameters
-_CHANGING = (
-    *("ends_at", "used", "granted", "rate", "limit", "used_since_reset", "share", "reset_at"),
-    *("generation", "adjusted_at", "adopted", "announced", "keep_until"),
-    *("returned", "written_at", "written_by", "rated_at", "covered", "overage", "overage_limit"),
-    *("takes_credit", "withdrawn", "lasting_spent", "lasting_before_reset", "lapsing_spent"),
-    "credit_returned",
-)
+_IDENTITY = ("id", "policy", "subject", "counter", "starts_at")  # the fields that never change
 
 
 class Found(NamedTuple):
@@ -65,7 +59,7 @@ def past_plan_with(row: QuotaUsage, held: Balance, limit: Limit) -> int:
 
 
 def charge_of(row: QuotaUsage) -> Charge:
-    """What raises a store to the row. A store reads no window from a quota's limit."""
+    """A charge of nothing on the row's quota. A store reads no window from a quota's limit."""
     counter = row.counter.partition("@")[0]  # a store adds its namespace by itself
     limit = Limit(
         Algorithm.CALENDAR,
@@ -78,7 +72,7 @@ def charge_of(row: QuotaUsage) -> Charge:
         overage=row.overage_limit,
     )
     ends = Ends(ms_of(row.starts_at), ms_of(row.ends_at))
-    return Charge(row.subject, limit, 0, ends=ends, balance=balance_of(row))
+    return Charge(row.subject, limit, 0, ends=ends, balance=None)
 
 
 def new_row(row_key: RowKey, entry: Entry) -> QuotaUsage:
@@ -107,8 +101,20 @@ def _keep_until(row: QuotaUsage) -> datetime:
     return moment(ms_of(row.ends_at) + (0 if is_address(row.subject) else KEEP_KEY))
 
 
-def start_generation(row: QuotaUsage, generation: int, at: int) -> None:
-    """Reset a row. Its period gets the plan and lapsing credit back, but no lasting credit."""
+def reset(
+    row: QuotaUsage, entry: Entry, account: credit.Account | None, held: Balance, at: int
+) -> None:
+    """Give a period its plan and lapsing credit back. `held` is what the store had at that time.
+
+    Lasting credit stays spent, also what only the store knows of.
+    """
+    if account and row.takes_credit:
+        account.spend(row, past_plan_with(row, held, entry.limit))
+    _start_generation(row, max(row.generation, held.generation) + 1, at)
+    apply(row, entry, account)
+
+
+def _start_generation(row: QuotaUsage, generation: int, at: int) -> None:
     row.generation, row.used_since_reset, row.returned, row.covered = generation, 0, 0, 0
     row.lasting_before_reset = row.lasting_spent
     row.reset_at, row.adjusted_at = moment(at), moment(clock.now())
@@ -161,7 +167,7 @@ def _add_use(row: QuotaUsage, entry: Entry) -> None:
     """All use goes on the bill. Only that since the last reset counts against the quota."""
     costs = dict(entry.costs)
     if (newest := max(costs, default=0)) > row.generation:  # reset while the database was down
-        start_generation(row, newest, clock.now())
+        _start_generation(row, newest, clock.now())
     if entry.inherited is not None and not row.adopted:
         row.adopted, costs[0] = True, costs.get(0, 0) + entry.inherited
     counted, returned = costs.get(row.generation, 0), entry.returned.get(row.generation, 0)
@@ -221,7 +227,7 @@ def last_charged(policy: str, subject: str) -> Charge | None:
     with session("QuotaUsage") as usages:
         found = usages.filter(policy=policy, subject=subject, ends_at__gt=moment(clock.now()))
         row = found.order_by("takes_credit", "pk").last()
-    return charge_of(row)._replace(balance=None) if row else None
+    return charge_of(row) if row else None
 
 
 def _near(usages: Any, row_keys: Collection[RowKey]) -> Any:
@@ -281,8 +287,8 @@ def share_of(row: QuotaUsage) -> float:
 def save(usages: Any, rows: Iterable[QuotaUsage]) -> None:
     """One plain statement a row: `bulk_update` takes many times the CPU to build its own."""
     connection, meta = connections[usages.db], usages.model._meta
-    quote, fields = connection.ops.quote_name, [meta.get_field(name) for name in _CHANGING]
-    values = []
+    fields = [field for field in meta.concrete_fields if field.name not in _IDENTITY]
+    quote, values = connection.ops.quote_name, []
     for row in rows:
         row.share = share_of(row)
         values.append(
