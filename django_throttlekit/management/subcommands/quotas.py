@@ -42,11 +42,9 @@ class Grant(Subcommand):
         amount = read("amount", whole, digits, 1)
         if not (policy := editing.policy_name(options["policy"])):
             raise ValueError(_("Name the policy whose quota is to grow, with --policy."))
-        value = options["key"] and options["key"].strip()
-        subject, exact = target(options).subject, options["subject"] is not None
         reference, lasting = options["reference"], options["lasting"]
         row = quotas.grant(
-            subject, policy, amount, reference, lasting=lasting, value=value, exact=exact
+            policy=policy, amount=amount, reference=reference, lasting=lasting, **_client(options)
         )
         if row is None:
             self.say(_("That reference has been granted already. Nothing was added."))
@@ -76,9 +74,7 @@ class Revoke(Subcommand):
     def handle(self, options: Options) -> None:
         if not (policy := editing.policy_name(options["policy"])):
             raise ValueError(_("Name the policy of the grant, with --policy."))
-        value = options["key"] and options["key"].strip()
-        subject, exact = target(options).subject, options["subject"] is not None
-        made = quotas.find_grant(subject, policy, options["reference"], value=value, exact=exact)
+        made = quotas.find_grant(policy=policy, reference=options["reference"], **_client(options))
         if taken := quotas.revoke(made):
             done = _("Took back %(taken)d of %(amount)d. %(subject)s has %(credit)d of credit.")
         else:
@@ -129,6 +125,12 @@ class Usage(Subcommand):
             self.show(list(records), [])
         else:
             self.show(None, map(_line, records) if found.exists() else [_("No use is recorded.")])
+
+
+def _client(options: Options) -> dict[str, Any]:
+    """The arguments by which a grant is made and found again."""
+    value, exact = options["key"] and options["key"].strip(), options["subject"] is not None
+    return {"subject": target(options).subject, "value": value, "exact": exact}
 
 
 def _line(record: dict[str, Any]) -> str:
