@@ -46,10 +46,15 @@ class GrantStatus(NamedTuple):
 
 def periods(subject: str | Iterable[str] | None = None, policy: str = "") -> QuerySet[QuotaUsage]:
     """The present and past periods of a subject, of several or of all, the newest first."""
-    found = QuotaUsage.objects.order_by("-starts_at", "policy", "subject", "pk")
+    found = QuotaUsage.objects.filter(_whose(subject, policy))
+    return found.order_by("-starts_at", "policy", "subject", "pk")
+
+
+def _whose(subject: str | Iterable[str] | None, policy: str) -> Q:
+    wanted = Q(policy=policy) if policy else Q()
     if subject is not None:
-        found = found.filter(subject__in=[subject] if isinstance(subject, str) else subject)
-    return found.filter(policy=policy) if policy else found
+        wanted &= Q(subject__in=[subject] if isinstance(subject, str) else subject)
+    return wanted
 
 
 def present(subject: str | Iterable[str] | None = None, policy: str = "") -> QuerySet[QuotaUsage]:
@@ -144,10 +149,7 @@ def grant(
 def grants(subject: str | Iterable[str], policy: str = "") -> list[GrantStatus]:
     """The grants of a subject or of several, each with what is left of it, the newest first."""
     runtime, left = ready_runtime(), {}
-    found = QuotaGrant.objects.filter(
-        subject__in=[subject] if isinstance(subject, str) else subject
-    )
-    made = list((found.filter(policy=policy) if policy else found).order_by("-pk"))
+    made = list(QuotaGrant.objects.filter(_whose(subject, policy)).order_by("-pk"))
     for name, whose in {(each.policy, each.subject) for each in made}:
         left.update(runtime.ledger.unspent(name, whose, _drawing_on(runtime, name, whose)))
     return [GrantStatus(each, left.get(each.pk, 0)) for each in made]
@@ -194,22 +196,26 @@ def reset(subject: str, policy: str = "") -> bool | None:
     return bool(spent) if all(done) else None
 
 
-def erase(subject: str) -> int:
-    """Delete the rows and grants of a subject, and of longer ones that it is a part of.
-
-    The store forgets those quotas too. Gives the number of rows.
-    """
-    named = Q(subject=subject) | Q(subject__startswith=f"{subject}+")
-    named |= Q(subject__endswith=f"+{subject}") | Q(subject__contains=f"+{subject}+")
+def including(subject: str) -> set[str]:
+    """The subjects in the ledger that are this one, or have it as a part."""
+    named = Q(subject__contains=subject)
     if "+tenant:" not in subject:
         named &= ~Q(subject__contains="+tenant:")  # a tenant's user:7 is somebody else
-    # SQLite matches a part of a text without regard to case.
-    whole = {
+    # The query also lets through user:42 for user:4 and, on SQLite, another case.
+    return {
         name
         for table in (QuotaUsage.objects, QuotaGrant.objects)
         for name in table.filter(named).values_list("subject", flat=True)
         if f"+{subject}+" in f"+{name}+"
     }
+
+
+def erase(subject: str) -> int:
+    """Delete the rows and grants of a subject, and of longer ones that it is a part of.
+
+    The store forgets those quotas too. Gives the number of rows.
+    """
+    whole = including(subject)
     held = [rows.charge_of(row) for row in present(whole)]
     for table in QuotaGrant.objects, QuotaNotice.objects:
         table.filter(subject__in=whole).delete()

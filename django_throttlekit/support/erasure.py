@@ -12,7 +12,7 @@ from django.db.models import Min, Q
 from django.utils.translation import gettext as _
 
 from django_throttlekit.audit import summaries
-from django_throttlekit.models import Denial, Override, QuotaGrant
+from django_throttlekit.models import Denial, Override
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.support.clients import ClientProfile
 
@@ -21,19 +21,12 @@ SECOND_PASS = 3.0  # seconds, within which workers write the denials and charges
 
 def at_stake(client: ClientProfile) -> Iterator[str]:
     """A sentence for each thing that an erasure would give to the client, or take from them."""
-    for row in quotas.present().filter(_mentioning(client, "subject")):
-        if _is_part_of(client, row.subject) and row.used:
-            sentence = _("Under “%(policy)s”, it forgets the %(used)d used in the present period.")
-            yield sentence % {"policy": row.policy, "used": row.used}
-    granted = QuotaGrant.objects.filter(_mentioning(client, "subject"))
-    theirs = {s for s in granted.values_list("subject", flat=True) if _is_part_of(client, s)}
+    theirs = {subject for name in client.subjects for subject in quotas.including(name)}
+    for row in quotas.present(theirs).filter(used__gt=0):
+        sentence = _("Under “%(policy)s”, it forgets the %(used)d used in the present period.")
+        yield sentence % {"policy": row.policy, "used": row.used}
     if credit := quotas.unspent(theirs):
         yield _("It takes away %d of unspent credit.") % credit
-
-
-def _is_part_of(client: ClientProfile, subject: str) -> bool:
-    """Whether the subject's quotas go with the client, who may be several of its parts."""
-    return client.owns(subject) or any(f"+{name}+" in f"+{subject}+" for name in client.subjects)
 
 
 def erase(client: ClientProfile) -> str:

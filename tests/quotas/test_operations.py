@@ -144,6 +144,14 @@ def test_erasing_a_subject_leaves_nothing_of_it_and_all_of_others(plans, admin_u
     assert (usage_of(admin_user), usage_of(org)) == ((0, 10), (2, 11))
 
 
+def test_an_erasure_warns_only_of_the_quotas_that_it_deletes(plans):
+    limiter.hit("api", ip_address("192.0.2.1"), 3)
+    assert "it forgets" not in run("erase --subject ip:192.0.2.0/24")
+    assert QuotaUsage.objects.exists()
+    assert "it forgets the 3 used" in run("erase --subject ip:192.0.2.1")
+    assert not QuotaUsage.objects.exists()
+
+
 def test_only_subjects_that_name_a_row_have_an_instance(admin_user, org):
     named = {f"user:{admin_user.pk}": admin_user, f"auth.group:{org.pk}": org}
     others = ["user:x", "user:0", f"user:{10**30}", "no.model:1", "ip:::1", "global", "a.b.c:1"]
