@@ -98,7 +98,7 @@ def quota_take(state: State, now: int, charge: Charge, cost: int, force: bool = 
     left = balance.under(limit).left(limit.capacity) + limit.overage
     if cost > left and not force:
         return end, left, end, None
-    return now, left - cost, end, (end, _pack(balance.after(cost, limit.capacity), start))
+    return now, left - cost, end, (end, _pack(balance.after(cost, limit), start))
 
 
 def quota_settle(state: State, now: int, charge: Charge) -> State | None:
@@ -106,4 +106,4 @@ def quota_settle(state: State, now: int, charge: Charge) -> State | None:
     if len(state[1]) not in (_PLAIN.size, _FULL.size) or receipt_of(state) != charge.receipt:
         return None
     balance, start = _unpack(state[1])
-    return state[0], _pack(balance.after(charge.final - charge.cost, charge.limit.capacity), start)
+    return state[0], _pack(balance.after(charge.final - charge.cost, charge.limit), start)

@@ -74,6 +74,7 @@ class Limit:
     thresholds: tuple[float, ...] = ()  # the shares of a quota at which a signal is sent
     takes_credit: bool = True  # False for a quota that is not its policy's longest
     overage: int = 0  # how far use may go past the quota and its credit
+    raised_by: int = 0  # the part of a quota that an override adds, which covers no earlier use
     # These follow from the rest. Every request reads them several times.
     is_lease: bool = field(init=False)  # its charges are always given back, and renewed until then
     is_rate: bool = field(init=False)
@@ -114,12 +115,13 @@ class Balance(NamedTuple):
         """What a plan of this size and the credit have left. Negative in overage or overdraft."""
         return max(capacity - self.used, -self.past_plan) + self.granted
 
-    def after(self, cost: int, capacity: int) -> "Balance":
-        """The balance once a plan of this size has been charged, or with a negative cost repaid."""
+    def after(self, cost: int, limit: Limit) -> "Balance":
+        """The balance once the limit has been charged, or with a negative cost repaid."""
         used, granted, generation, returned, withdrawn, past_plan = self
-        covers = max(capacity, used - past_plan)
+        covers = max(limit.capacity, used - past_plan)
         used = max(0, min(used + cost, CEILING))
-        return Balance(used, granted, generation, returned, withdrawn, max(used - covers, 0))
+        kept = min(past_plan, used - limit.capacity + limit.raised_by) if limit.raised_by else 0
+        return Balance(used, granted, generation, returned, withdrawn, max(used - covers, kept, 0))
 
 
 _NO_ENDS, _NOTHING_USED = Ends(), Balance()

@@ -134,13 +134,12 @@ def usage_of(runtime: Runtime, each: Charge, reading: Reading) -> Usage:
     rate = str(Rate(limit.quota, limit.window))
     if not (balance := reading.balance):
         return Usage(rate, limit.capacity, reading.used, reading.remaining, reset_at)
-    left = balance.left(limit.capacity)
-    overage = max(-left, 0)
+    past_plan = balance.after(0, limit).past_plan  # less what an upgrade has covered
+    credit, overage = max(balance.granted - past_plan, 0), max(past_plan - balance.granted, 0)
     if overage > limit.overage:  # an overdraft, or overage that an earlier plan allowed
         row = runtime.ledger.row(each) if limit.takes_credit else None
         overage = min(overage, max(limit.overage, row.overage if row else 0))
-    remaining, size = max(left, 0), limit.capacity + balance.granted
-    credit = min(remaining, balance.granted)
+    remaining, size = max(balance.left(limit.capacity), 0), limit.capacity + balance.granted
     return Usage(rate, size, reading.used, remaining, reset_at, credit, overage)
 
 

@@ -89,7 +89,12 @@ class QuotaUsage(models.Model):
     @property
     def past_plan(self) -> int:
         """The use since the last reset that no plan has covered."""
-        return max(self.used_since_reset - max(self.limit, self.covered), 0)
+        uncovered = self.used_since_reset - self.covered
+        # Older rows leave it to `limit` to say what is covered. But `limit` may be an override's,
+        # which does not cover what credit and overage have paid for.
+        lapsing = sum(self.lapsing_spent.values()) if self.lapsing_spent else 0
+        paid = self.lasting_spent - self.lasting_before_reset + lapsing + self.overage
+        return max(min(uncovered, max(self.used_since_reset - self.limit, paid)), 0)
 
     @property
     def credit(self) -> int:
@@ -98,7 +103,7 @@ class QuotaUsage(models.Model):
 
     @property
     def remaining(self) -> int:
-        return max(self.limit - self.used_since_reset, 0) + self.credit
+        return max(self.limit + self.granted - self.used_since_reset, self.credit)
 
 
 class QuotaGrant(models.Model):

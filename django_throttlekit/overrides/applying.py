@@ -73,7 +73,7 @@ def rerated(policy: Policy, rule: Rule, limits: Limits) -> Limits:
         rates = parse_rates(rule.rate)
         if not any(limit.is_quota for limit in policy.limits_for(rates)):
             rates += quotas
-        return policy.limits_for(rates, concurrency=slots)
+        return policy.compiler.in_place_of(policy.limits_for(rates, concurrency=slots), limits)
     except ValueError as error:
         message = "Override %s does not fit the policy %r, so it is passed over: %s"
         log_seldom((rule, policy.name), message, rule.pk, policy.name, error, every=3600)

@@ -60,6 +60,20 @@ class Compiler:
             self._remember(key, changed)
         return changed
 
+    def in_place_of(self, limits: Limits, own: Limits) -> Limits:
+        """An override's limits, with each quota told how far it goes past the subject's `own`."""
+        key = limits, own
+        if (changed := self._made.get(key)) is None:
+            sizes = {limit.counter: limit.capacity for limit in own}
+            changed = tuple(
+                replace(x, raised_by=max(x.capacity - sizes.get(x.counter, 0), 0))
+                if x.is_quota
+                else x
+                for x in limits
+            )
+            self._remember(key, changed)
+        return changed
+
     def _remember(self, key: object, limits: Limits) -> None:
         if len(self._made) >= 1000:
             self._made.clear()

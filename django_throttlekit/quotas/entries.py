@@ -117,7 +117,7 @@ class Entry:
             record.billed += cost
             if at and record.billed != charge.cost:  # the reading was of the reserved cost
                 reserved = balance.past_plan
-                balance = balance.after(record.billed - charge.cost, charge.limit.capacity)
+                balance = balance.after(record.billed - charge.cost, charge.limit)
                 if balance.past_plan < reserved and len(self.refunds) < _MAX_REFUNDS:
                     self.refunds.append(
                         Refund(balance.generation, record.settled_at, reserved, balance.past_plan)

@@ -86,7 +86,7 @@ class Ledger:
 
         Otherwise the credit and overage that this frees would wait for the subject's next request.
         """
-        if balance.past_plan and charge.limit.capacity > balance.covered:
+        if balance.after(0, charge.limit).past_plan < balance.past_plan:
             self.add(ChargeRecord(charge._replace(cost=0), balance=balance, at=clock.now()), 0)
             self._write_now()
 

@@ -54,7 +54,7 @@ def past_plan_with(row: QuotaUsage, held: Balance, limit: Limit) -> int:
     """The row's use past its plan, with what a store holds that is not final or not written."""
     latest = merged(balance_of(row), held)
     # The row may not know of a downgrade yet, and the caller may not know the subject's tier.
-    included = min(row.limit, limit.capacity)
+    included = min(row.limit, limit.capacity - limit.raised_by)
     return min(latest.past_plan, max(latest.used - included, 0))
 
 
@@ -70,9 +70,15 @@ def charge_of(row: QuotaUsage) -> Charge:
         policy=row.policy,
         takes_credit=row.takes_credit,
         overage=row.overage_limit,
+        raised_by=_raised_by(row),
     )
     ends = Ends(ms_of(row.starts_at), ms_of(row.ends_at))
     return Charge(row.subject, limit, 0, ends=ends, balance=None)
+
+
+def _raised_by(row: QuotaUsage) -> int:
+    """The room in the row's limit beside use past the plan, which only an override leaves."""
+    return max(row.limit - balance_of(row).covered, 0) if row.past_plan else 0
 
 
 def new_row(row_key: RowKey, entry: Entry) -> QuotaUsage:
@@ -122,7 +128,8 @@ def _start_generation(row: QuotaUsage, generation: int, at: int) -> None:
 
 def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None:
     """Tell a row of an entry. Use takes the plan, then credit, then overage."""
-    row.covered = max(row.covered, min(row.used_since_reset, row.limit))
+    before, is_raised = balance_of(row), entry.limit.raised_by or _raised_by(row)
+    row.covered = before.covered
     # Workers write in any order, so the time tells which of them has seen the latest plan.
     if entry.rated_at and entry.rated_at >= _time(row.rated_at):
         _describe(row, entry)
@@ -131,19 +138,29 @@ def apply(row: QuotaUsage, entry: Entry, account: credit.Account | None) -> None
         row.takes_credit = True
     _add_use(row, entry)
     is_current = entry.generation == row.generation
-    row.covered = max(row.covered, entry.covered if is_current else 0)
-    row.covered = max(min(row.covered, row.used_since_reset), 0)
+    covered = max(row.covered, row.limit, entry.covered if is_current else 0)
+    kept = _kept_past_plan(row, entry, before) if is_raised else 0
+    past_plan = max(row.used_since_reset - covered, kept, 0)
     if account and row.takes_credit:
         _refund_lasting_credit(row, entry)
         admitted = entry.credit_spent if is_current else 0
         # Credit that was spent twice is no debt, so the plan covers what has gone missing.
-        if missing := account.spend(row, row.past_plan, entry.credit_offered, admitted):
-            row.covered = max(row.covered, row.limit) + missing
+        past_plan -= account.spend(row, past_plan, entry.credit_offered, admitted)
     elif entry.rated_at and not row.takes_credit:
         row.granted = row.withdrawn = 0
+    row.covered = max(row.used_since_reset - past_plan, 0)
     ceiling = max(row.overage, row.overage_limit, entry.overage_limit)
-    row.overage = min(max(row.past_plan - row.granted, 0), ceiling)
+    row.overage = min(max(past_plan - row.granted, 0), ceiling)
     row.keep_until = _keep_until(row)
+
+
+def _kept_past_plan(row: QuotaUsage, entry: Entry, before: Balance) -> int:
+    """The earlier use that stays past the plan under an override, as in `Balance.after`."""
+    if row.generation != before.generation:
+        return 0
+    kept = before.past_plan - (row.returned - before.returned)
+    included = entry.limit.capacity - entry.limit.raised_by if entry.rated_at else 0
+    return min(kept, row.used_since_reset - included)
 
 
 def _refund_lasting_credit(row: QuotaUsage, entry: Entry) -> None:

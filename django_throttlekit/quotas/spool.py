@@ -27,7 +27,10 @@ from django_throttlekit.quotas.rows import KEEP_MARK
 from django_throttlekit.runtime.database import model
 
 FORMAT = 1
-_LIMIT = ("quota", "window", "capacity", "counter", "policy", "takes_credit", "overage")
+_LIMIT = (
+    *("quota", "window", "capacity", "counter", "policy"),
+    *("takes_credit", "overage", "raised_by", "thresholds"),
+)
 _TABLES = ("costs", "lots", "returned")  # an entry's dicts, whose keys JSON would turn into text
 
 
@@ -123,7 +126,7 @@ def _as_data(batch: Batch) -> dict[str, Any]:
     for row_key, entry in batch.entries.items():
         data = {each.name: getattr(entry, each.name) for each in fields(entry)}
         data.update({name: list(data[name].items()) for name in _TABLES})
-        data["limit"] = {name: getattr(entry.limit, name) for name in (*_LIMIT, "thresholds")}
+        data["limit"] = {name: getattr(entry.limit, name) for name in _LIMIT}
         for refund in data.pop("refunds"):
             refunds.append([row_key, refund])
         entries.append([row_key, data])
@@ -135,9 +138,9 @@ def _as_data(batch: Batch) -> dict[str, Any]:
 def _from_data(data: dict[str, Any]) -> Batch:
     entries = {}
     for row_key, entry in data["entries"]:
-        terms = {name: entry["limit"][name] for name in _LIMIT}
-        thresholds = tuple(entry["limit"]["thresholds"])
-        entry["limit"] = Limit(Algorithm.CALENDAR, thresholds=thresholds, **terms)
+        terms = {name: value for name, value in entry["limit"].items() if name in _LIMIT}
+        terms["thresholds"] = tuple(terms["thresholds"])
+        entry["limit"] = Limit(Algorithm.CALENDAR, **terms)
         entry["costs"], entry["returned"] = dict(entry["costs"]), dict(entry["returned"])
         entry["lots"] = {tuple(lot): cost for lot, cost in entry["lots"]}
         entries[RowKey(*row_key)] = Entry(**entry)

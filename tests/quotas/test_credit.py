@@ -1,6 +1,7 @@
 """Credit and overage, as a project uses them."""
 
 import random
+from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, time
 from zoneinfo import ZoneInfo
 
@@ -11,7 +12,7 @@ from django.db import transaction
 
 from django_throttlekit import Plan, Policy, RateLimited, limiter
 from django_throttlekit.core.rates import MONTH, YEAR
-from django_throttlekit.models import QuotaGrant, QuotaUsage
+from django_throttlekit.models import Override, QuotaGrant, QuotaUsage
 from django_throttlekit.quotas import operations as quotas
 from django_throttlekit.runtime import testparts
 from tests.quotas.test_operations import run
@@ -130,6 +131,80 @@ def test_a_downgrade_eats_no_credit_and_an_upgrade_frees_some(plans, org, notice
     assert (figures(org), notices) == ((400, 400, 0), [])
     plans["now"] = "850/month"
     assert figures(org) == (450, 450, 0)
+
+
+@contextmanager
+def overridden(user, rate):
+    made = Override.objects.create(action="rate", subject=f"user:{user.pk}", rate=rate)
+    yield
+    made.delete()
+
+
+@pytest.fixture(params=["memory", "redis"])
+def in_overage(request, plans, admin_user):
+    """A user who has spent a plan of 10 and 20 of lasting credit, and has 15 of overage."""
+    if request.param == "redis":
+        request.getfixturevalue("on_redis")
+    plans["now"] = Plan("10/month", overage=50)
+    limiter.grant("api", admin_user, 20, lasting=True)
+    limiter.hit("api", admin_user, 45)
+    return admin_user
+
+
+def billed():
+    row = QuotaUsage.objects.get()
+    return row.used, row.lasting_spent, row.overage
+
+
+@pytest.mark.parametrize("cost", [0, 1, 40])
+def test_a_higher_override_covers_only_what_is_used_while_it_is_in_force(in_overage, cost):
+    with overridden(in_overage, "100/month"):
+        assert figures(in_overage) == (75, 0, 15)
+        assert limiter.hit("api", in_overage, cost)
+        assert not limiter.hit("api", in_overage, 500)
+        testparts.scope.memory.counters.clear()
+        assert (figures(in_overage), billed()) == ((75 - cost, 0, 15), (45 + cost, 20, 15))
+        assert [(row.remaining, row.credit) for row in quotas.periods()] == [(75 - cost, 0)]
+    assert figures(in_overage) == (0, 0, 15)
+    assert limiter.hit("api", in_overage, 5).remaining == 30
+    assert billed() == (50 + cost, 20, 20)
+
+
+def test_overage_goes_on_once_an_override_is_used_up(in_overage):
+    with overridden(in_overage, "100/month"):
+        assert limiter.hit("api", in_overage, 90).remaining == 35
+        assert billed() == (135, 20, 15)
+        assert limiter.hit("api", in_overage, 35).remaining == 0
+    assert (figures(in_overage), billed()) == ((0, 0, 50), (170, 20, 50))
+
+
+@pytest.mark.parametrize(("reserved", "cost"), [(60, 0), (60, 3), (110, 0), (110, 3), (1, 30)])
+def test_a_settlement_under_an_override_leaves_the_overage_as_it_was(in_overage, reserved, cost):
+    with overridden(in_overage, "100/month"), limiter.reserve("api", in_overage, reserved) as held:
+        limiter.hit("api", in_overage)
+        held.settle(cost)
+    assert (figures(in_overage), billed()) == ((0, 0, 15), (46 + cost, 20, 15))
+
+
+def test_a_grant_an_upgrade_and_a_reset_still_lower_overage_under_an_override(plans, in_overage):
+    with overridden(in_overage, "100/month"):
+        limiter.hit("api", in_overage)
+        limiter.grant("api", in_overage, 5)
+        assert figures(in_overage)[2] == billed()[2] == 10
+        plans["now"] = Plan("15/month", overage=50)
+        assert figures(in_overage)[2] == billed()[2] == 6
+        limiter.reset("api", in_overage)
+        assert (figures(in_overage), billed()) == ((105, 5, 0), (46, 20, 0))
+
+
+def test_an_override_frees_no_credit_for_a_revocation(configure, clock, admin_user):
+    configure(api={"key": "user", "rate": "10/month"})
+    limiter.grant("api", admin_user, 100, reference="a", lasting=True)
+    limiter.hit("api", admin_user, 40)
+    with overridden(admin_user, "1000/month"):
+        limiter.hit("api", admin_user, 200)
+        assert figures(admin_user) == (860, 70, 0)
+        assert limiter.revoke("api", admin_user, "a") == 70
 
 
 def test_overage_comes_after_credit_and_shows_in_headers_but_not_in_the_limit(
@@ -385,3 +460,55 @@ def test_plans_grants_revocations_and_period_ends_agree_with_a_naive_model(
         assert quotas.unspent(f"auth.group:{org.pk}") == len(model.free())
     rows = [(row.used, row.overage) for row in quotas.periods() if row.used]
     assert sorted(rows) == sorted((p.billed, p.overage) for p in model.periods.values() if p.billed)
+
+
+class OverriddenCustomer(Customer):
+    """A naive account, whose plan an override may raise by `extra`."""
+
+    extra = 0
+
+    def room(self):
+        return max(self.size + self.extra - self.period.covered, 0)
+
+    def hit(self, cost):
+        if cost > self.room() + len(self.free()) + self.ceiling - self.period.overage:
+            return False
+        self.period.covered += min(cost, self.room())
+        self.period.used += cost
+        self.period.billed += cost
+        self.pay()
+        return True
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_overrides_and_settlements_agree_with_a_naive_model(request, plans, admin_user, seed):
+    if seed % 3 == 2:
+        request.getfixturevalue("on_redis")
+    dice, model, size, key = random.Random(seed), OverriddenCustomer(), 10, (MONTH, 0)
+    for step in range(60):
+        event = dice.choice(["hit"] * 6 + ["override"] * 3 + ["grant", "plan", "reset", "flush"])
+        if event == "plan":
+            size = dice.choice([0, 10, 30])
+        elif event == "override":
+            model.extra = dice.choice([0, 0, 15, 60])
+        plans["now"] = Plan(f"{size}/month", overage=30)
+        model.enter(key, size, 30)
+        model.pay()
+        with overridden(admin_user, f"{size + model.extra}/month" if model.extra else "999/s"):
+            if event == "hit":
+                cost = dice.randint(1, 15)
+                with suppress(RateLimited), limiter.reserve("api", admin_user, 20) as cancelled:
+                    cancelled.settle(0)
+                assert limiter.hit("api", admin_user, cost).allowed == model.hit(cost)
+            elif event == "grant":
+                lasting = dice.random() < 0.5
+                limiter.grant("api", admin_user, 8, lasting=lasting)
+                model.grant(step, 8, None if lasting else 1)
+            elif event == "reset":
+                limiter.reset("api", admin_user)
+                model.reset([key])
+            elif event == "flush":
+                testparts.scope.memory.counters.clear()
+            expected = len(model.free()), model.period.overage
+            assert figures(admin_user)[1:] == expected, (step, event)
+            assert sum(row.overage for row in quotas.periods()) == model.period.overage

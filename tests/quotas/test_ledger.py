@@ -798,3 +798,30 @@ def test_a_row_that_handed_credit_back_goes_once_no_present_period_counts_on_it(
     clock.ms = charge().ends.end
     rows.prune()
     assert not bill()
+
+
+@pytest.mark.parametrize("migrated", ["sqlite"], indirect=True)
+def test_an_override_forgives_no_overage_in_whatever_order_workers_write(
+    one, memory, clock, tmp_path
+):
+    def spend(worker, limit, cost):
+        clock.advance(1)
+        reading = worker.ask(Op.HIT, asked := charge(limit=limit, cost=cost))
+        worker.ledger.add(ChargeRecord(asked, reading.receipt, reading.balance, clock.ms), cost)
+
+    plan = replace(QUOTA, overage=50, thresholds=())
+    override = replace(plan, quota=100, capacity=100, raised_by=90)
+    stopping = Worker(memory, state_dir=tmp_path)
+    spend(one, plan, 25)
+    one.write()
+    spend(one, plan, 0)
+    spend(stopping, override, 30)
+    stopping.ledger.save()
+    Worker(memory, state_dir=tmp_path).ledger.write_left_behind()
+    one.write()
+    assert bill("used", "overage") == [(55, 15)]
+    spend(stopping, override, 10)
+    spend(one, plan, 2)
+    one.write()
+    stopping.write()
+    assert (bill("used", "overage"), one.balance().past_plan) == ([(67, 17)], 17)

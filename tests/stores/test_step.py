@@ -250,6 +250,8 @@ def test_the_twins_agree_on_anything(twins, clock, server, seed):
                 if limit.is_quota
                 else limit
             )
+            if limit.is_quota and dice.random() < 0.3:
+                limit = replace(limit, raised_by=dice.randint(0, limit.capacity))
             charges.append(twins.charge(limit, cost, balance=balance))
         charges = [twins.charge(PENDING, cost), *charges, twins.charge(penalty(1, MINUTE))]
         op = dice.choice([*[Op.HIT] * 9, Op.PEEK, Op.LOOK, Op.REFUSE, Op.RESTORE, *[Op.FORCE] * 2])

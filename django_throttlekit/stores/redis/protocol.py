@@ -38,7 +38,7 @@ SCRIPT = _script()
 
 _CALL = Struct("<B?QQ")  # the op, whether the clock is manual, its time, and the least time to live
 _CHARGE = Struct("<B???HBH6Q")  # the second `H` is the length of the details that follow
-_QUOTA_DETAILS = Struct("<5Q??6Q")
+_QUOTA_DETAILS = Struct("<6Q??6Q")
 _HEAD = Struct("<QHH")  # the time, and how many readings and balances follow; then come the marks
 _READING, _BALANCE, _MARK = Struct("<B5Q?Q"), Struct("<H?6Q"), Struct("<HQQ")
 _NO_BALANCE = Balance()
@@ -55,6 +55,7 @@ def arguments(op: Op, charges: Sequence[Charge]) -> bytes:
         if limit.is_quota:
             balance = charge.balance
             details = _QUOTA_DETAILS.pack(
+                limit.raised_by,
                 *charge.ends,
                 limit.overage,
                 limit.takes_credit,

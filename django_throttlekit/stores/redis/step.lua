@@ -125,9 +125,10 @@ local function build()
     end
 
     local function charge(cost)
-      local covers = max(capacity, used - past_plan)
+      local covers, raised_by = max(capacity, used - past_plan), unpack('<I8', args, details)
       used = max(0, min(used + cost, CEILING))
-      past_plan = max(used - covers, 0)
+      local kept = raised_by > 0 and min(past_plan, used - capacity + raised_by) or 0
+      past_plan = max(used - covers, kept, 0)
     end
 
     local function merge(at)
@@ -149,7 +150,7 @@ local function build()
     -- The present period with the charge's balance merged in, which is stored whatever follows.
     local function open()
       local own_start, own_end, previous_start, next_end, overage, takes_credit, given,
-        balance_at = unpack('<I8I8I8I8I8BB', args, details)
+        balance_at = unpack('<I8I8I8I8I8BB', args, details + 8)
       local present, finish, known = own_start, own_end, false
       if now < own_start then
         present, finish = previous_start, own_start
