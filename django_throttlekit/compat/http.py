@@ -4,7 +4,7 @@ import io
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,6 +77,18 @@ class ExtendedHeaders(ResponseHeaders):
         self._store = store = vars(checked)["_store"].copy()
         for name, value in more.items():
             store[name.lower()] = name, value
+
+    def items(self) -> ItemsView[str, str]:
+        return _StoredItems(self)
+
+
+class _StoredItems(ItemsView[str, str]):
+    """The pairs as they are stored. Django's own view looks each name up again."""
+
+    _mapping: ExtendedHeaders
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return iter(self._mapping._store.values())
 
 
 def has_any_header(response: HttpResponseBase, lower_case_names: frozenset[str]) -> bool:

@@ -155,3 +155,4 @@ def test_extended_headers_read_as_if_each_had_been_set():
     ours.headers = ExtendedHeaders(ours.headers, {"X-Extra": "1"})
     assert has_any_header(ours, frozenset(["x-extra"]))
     assert (ours["x-extra"], ours.headers._store) == ("1", usual.headers._store)
+    assert dict(ours.items()) == dict(usual.items()) and ours.items() == usual.items()
