@@ -17,7 +17,7 @@ from django_throttlekit.engine.merging import once_each
 from django_throttlekit.engine.outcome import NO_OUTCOME, Applied, Kind, Outcome, Planned, Violation
 from django_throttlekit.errors import log_seldom
 from django_throttlekit.overrides import applying
-from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex, Rule
+from django_throttlekit.overrides.index import ALLOW, BLOCK, RATE, OverrideIndex
 from django_throttlekit.policies import subjects, tenants
 from django_throttlekit.policies.binding import Binding, Bound
 from django_throttlekit.policies.hooks import Hook, HookFailed, NeedsUser
@@ -112,42 +112,57 @@ def _apply(
     bound: Bound,
     given: str | None,
 ) -> Applied:
-    binding, policy = bound.binding, bound.policy
+    """Work out one policy for a caller. `given` is a subject that the entry point knows."""
+    policy = bound.policy
     who = Identity(given, [None]) if given else caller.identify(policy)
     rule = applying.rule_for(index, caller, tenant, bound, who) if index else None
-    cost = policy.cost if caller.cost is None else caller.cost
-    fixed_cost = 0 if isinstance(cost, Hook) else cost
-    one = Applied(binding, policy, who.subject, policy.limits, fixed_cost, rule, None, who.missing)
-    may_shed = bound.sheds
-    if bound.varies and _has_limits(binding, rule):
+    cost = bound.cost if caller.cost is None else caller.cost
+    one = Applied(bound.binding, policy, who.subject, policy.limits, cost, rule, None, who.missing)
+    if rule or bound.varies:
+        _adapt(one, config, index, caller, tenant, bound, who)
+    if tenant:
+        one.subject = subjects.in_tenant(one.subject, tenant)
+    return one
+
+
+def _adapt(
+    one: Applied,
+    config: Config,
+    index: OverrideIndex | None,
+    caller: Caller,
+    tenant: str,
+    bound: Bound,
+    who: Identity,
+) -> None:
+    """Change a policy's own terms by its callables, its tiers, an override and the request."""
+    policy, is_lifted = bound.policy, False
+    if (policy.hooks or policy.tiers) and _has_limits(one):
         user = caller.loaded_user() if index and index.names_users else None
         try:
             one.limits, one.plan, is_lifted = _terms(config, caller, policy, who)
-            may_shed = may_shed and not is_lifted
         except HookFailed:
             one.limits, one.failed = (), True
         # Finding the rates may have loaded the user.
         if index and index.names_users and caller.loaded_user() != user:
-            one.rule = rule = applying.rule_for(index, caller, tenant, bound, who)
-    if not _has_limits(binding, rule):
-        one.limits, one.failed, may_shed = (), False, False
-    elif rule and rule.action == RATE and not one.failed:
-        one.limits = applying.rerated(policy, rule, one.limits)
-        one.subject = applying.subject_under(rule, policy, who, one.limits)
+            one.rule = applying.rule_for(index, caller, tenant, bound, who)
+    if not _has_limits(one):
+        one.limits, one.failed, is_lifted = (), False, True
+    elif one.rule and one.rule.action == RATE and not one.failed:
+        one.limits = applying.rerated(policy, one.rule, one.limits)
+        one.subject = applying.subject_under(one.rule, policy, who, one.limits)
     if one.plan and one.plan.overage:
         one.limits = policy.compiler.with_overage(one.limits, one.plan.overage)
-    if bound.bans and caller.is_embedded():  # or any page could get its readers banned
-        one.limits = tuple(limit for limit in one.limits if not limit.is_window)
-    elif bound.bans and _may_be_banned(config, caller, one):
-        one.ban = policy.parsed["ban"]
-    if bound.sheds:
+    if ban := policy.parsed["ban"]:
+        if caller.is_embedded():  # or any page could get its readers banned
+            one.limits = tuple(limit for limit in one.limits if not limit.is_window)
+        elif _may_be_banned(config, caller, one):
+            one.ban = ban
+    if max_wait := policy.parsed["max_wait"]:
         one.untimed = (waited := caller.waited()) is None
-        one.refused_as = "shed" if may_shed and (waited or 0) > policy.parsed["max_wait"] else None
-    if isinstance(cost, Hook) and binding.counts and not one.refused_as:
-        one.cost, one.refused_as = _cost(caller, one, cost)
-    if tenant:
-        one.subject = subjects.in_tenant(one.subject, tenant)
-    return one
+        one.refused_as = "shed" if (waited or 0) > max_wait and not is_lifted else None
+    is_to_pay = caller.cost is None and one.binding.counts and not one.refused_as
+    if is_to_pay and isinstance(policy.cost, Hook):
+        one.cost, one.refused_as = _cost(caller, one, policy.cost)
 
 
 def _may_be_banned(config: Config, caller: Caller, one: Applied) -> bool:
@@ -159,8 +174,8 @@ def _may_be_banned(config: Config, caller: Caller, one: Applied) -> bool:
     return False
 
 
-def _has_limits(binding: Binding, rule: Rule | None) -> bool:
-    return binding.counts and not (rule and rule.action == ALLOW)
+def _has_limits(one: Applied) -> bool:
+    return one.binding.counts and not (one.rule and one.rule.action == ALLOW)
 
 
 class _Terms(NamedTuple):

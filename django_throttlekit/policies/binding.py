@@ -30,10 +30,11 @@ class Bound:
     """One binding, with the policy that is in force for it."""
 
     def __init__(self, binding: Binding, policy: Policy, index: OverrideIndex | None) -> None:
-        self.binding, self.policy = binding, policy
+        self.binding, self.policy, options = binding, policy, policy.parsed
         self.methods = policy.methods and {None, *policy.methods}  # None is a caller with no method
-        self.varies = bool(policy.hooks or policy.tiers)  # its rates or cost depend on the caller
-        self.sheds, self.bans = bool(policy.parsed["max_wait"]), bool(policy.parsed["ban"])
+        self.cost = policy.cost if isinstance(policy.cost, int) else 0  # a callable is asked later
+        # Whether its terms depend on the caller, even with no override.
+        self.varies = bool(policy.hooks or policy.tiers or options["ban"] or options["max_wait"])
         self.names_user = bool(index and policy.name in index.policies_with_users)  # an override
 
 
