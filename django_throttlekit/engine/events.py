@@ -32,14 +32,16 @@ def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
         if reading.over and reading.balance:
             runtime.ledger.note_refusals(outcome.result)
             break
-    for violation in outcome.violations if runtime.config.audit else ():
-        name, describe = str(violation.decision.policy), partial(_details, caller, violation)
-        subject, address = violation.subject, caller.client.text
-        runtime.audit.record(name, subject, violation.kind, clock.now(), describe, address)
-    for one in outcome.refusal.banning if outcome.refusal else ():
-        ban = Ban(one.policy.name, clock.now() + one.ban)
-        runtime.bans.add(block_subject(runtime.addressing, one.subject), ban)
-    return runtime.writer.urgent or bool(request_denied.receivers or _reached(runtime, outcome))
+    for violation in outcome.violations:
+        if runtime.config.audit:
+            name, describe = violation.decision.policy or "", partial(_details, caller, violation)
+            subject, address = violation.subject, caller.client.text
+            runtime.audit.record(name, subject, violation.kind, clock.now(), describe, address)
+        for one in violation.banning:
+            ban = Ban(one.policy.name, clock.now() + one.ban)
+            runtime.bans.add(block_subject(runtime.addressing, one.subject), ban)
+    is_heard = request_denied.receivers or (limit_reached.receivers and _reached(runtime, outcome))
+    return runtime.writer.urgent or bool(is_heard)
 
 
 def tell(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
@@ -48,7 +50,7 @@ def tell(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
         runtime.writer.write_now(in_request=caller.request is not None)
     for violation in outcome.violations:
         request_denied.send_robust(Policy, **_arguments(caller, violation))
-    if refusal := _reached(runtime, outcome):
+    if limit_reached.receivers and (refusal := _reached(runtime, outcome)):
         subject, decision = refusal.subject, refusal.decision
         if runtime.reached.claim(str(decision.policy), subject, decision.retry_after):
             arguments = _arguments(caller, refusal) | caller.signal_arguments(subject)
@@ -65,9 +67,9 @@ def _arguments(caller: Caller, violation: Violation) -> dict[str, Any]:
 
 
 def _reached(runtime: Runtime, outcome: Outcome) -> Violation | None:
-    """The denial, if somebody listens for `limit_reached` and may not have heard of it."""
+    """The denial, if `limit_reached` may not have been sent for it yet."""
     refusal = outcome.refusal
-    if not (limit_reached.receivers and refusal and refusal.kind == "denied"):
+    if not (refusal and refusal.kind == "denied"):
         return None
     is_due = runtime.reached.may_be_due(str(refusal.decision.policy), refusal.subject)
     return refusal if is_due else None

@@ -27,26 +27,34 @@ SLOT_WAIT = 1000  # nobody knows when a request in flight will end
 def judge(planned: Planned, result: Result, earlier: Outcome = NO_OUTCOME) -> Outcome:
     if planned.needs_room:
         result = result._replace(readings=[*map(_needing_room, result.charges, result.readings)])
-    applied, statuses, over = [*earlier.applied, *planned.applied], [*earlier.statuses], []
-    for index, reading in enumerate(result.readings):
-        statuses.append(status := LimitStatus(result.charges[index], reading, result.now))
-        if reading.over:
-            over.append(status)
+    applied, statuses = [*earlier.applied, *planned.applied], [*earlier.statuses]
+    over: list[LimitStatus] = []
+    softly_over: list[LimitStatus] = []
     # With one entry point, and only rates, each status is already as people see it.
-    seen = shown(statuses) if earlier.statuses or not _only_rates(statuses) else statuses
+    is_as_seen = not statuses
+    for index, charge in enumerate(result.charges):
+        statuses.append(status := LimitStatus(charge, result.readings[index], result.now))
+        is_as_seen = is_as_seen and charge.limit.is_rate
+        if status.reading.over:
+            (softly_over if charge.soft else over).append(status)
+    seen = statuses if is_as_seen else shown(statuses)
 
     violations, flagged, refusal = planned.violations, earlier.flagged, None
     if result.unavailable:
         decision = Decision(False, retry_after=1, policy=result.unavailable.limit.policy)
         violations += (Violation("unavailable", result.unavailable.subject, decision),)
     if over:
-        violations += _over_limits(over, applied, seen, earlier)
+        violations += (_violation("denied", over, applied, seen, earlier),)
+    elif softly_over:
+        violations += _let_through(softly_over, applied, seen)
     for violation in violations:
         if violation.refuses and (not refusal or _weight(violation) > _weight(refusal)):
             refusal = violation
     passed = earlier.uncounted
     if refusal:
-        refusal = _with_bans(refusal, applied, result)
+        for one in planned.applied:
+            if one.ban and _earns_ban(one, refusal, result):
+                refusal = _with_ban(refusal, one)
         decision, violations = refusal.decision, (refusal,)
     else:
         if violations:
@@ -64,13 +72,6 @@ def _needing_room(charge: Charge, reading: Reading) -> Reading:
     if charge.cost or reading.over or reading.remaining or not charge.limit.is_rate:
         return reading
     return reading._replace(over=1, retry_at=reading.refill_at)
-
-
-def _only_rates(statuses: Sequence[LimitStatus]) -> bool:
-    for status in statuses:  # noqa: SIM110 (a generator would triple the time)
-        if not status.charge.limit.is_rate:
-            return False
-    return True
 
 
 def shown(statuses: Sequence[LimitStatus]) -> Sequence[LimitStatus]:
@@ -135,22 +136,16 @@ def is_dry_run(status: LimitStatus, applied: Sequence[Applied]) -> bool:
 
 def owner(status: LimitStatus, applied: Sequence[Applied]) -> Applied:
     """The policy that a counter was charged for."""
-    charge = status.charge
     for one in reversed(applied):
-        if charge.limit in one.limits and one.subject == charge.subject:
+        if one.owns(status.charge):
             return one
-    raise LookupError(charge.key)
+    raise LookupError(status.charge.key)
 
 
-def _over_limits(
-    over: list[LimitStatus],
-    applied: Sequence[Applied],
-    seen: Sequence[LimitStatus],
-    earlier: Outcome,
+def _let_through(
+    over: list[LimitStatus], applied: Sequence[Applied], seen: Sequence[LimitStatus]
 ) -> tuple[Violation, ...]:
-    """One denial or, if no limit that is over is enforced, a violation for each policy."""
-    if enforced := [status for status in over if not status.charge.soft]:
-        return (_violation("denied", enforced, applied, seen, earlier),)
+    """A violation for each policy that is over, where none of them is enforced."""
     groups: dict[int, list[LimitStatus]] = {}
     for status in over:
         groups.setdefault(status.charge.group, []).append(status)
@@ -183,22 +178,23 @@ def _violation(
     return Violation(kind, worst.charge.subject, decision, owner(worst, applied), None, tuple(seen))
 
 
-def _with_bans(refusal: Violation, applied: Sequence[Applied], result: Result) -> Violation:
-    """Add the bans that a refusal starts. Its wait then lasts as long as they do."""
-    banning = tuple(
-        one
+def _earns_ban(one: Applied, refusal: Violation, result: Result) -> bool:
+    """Whether a window of this policy has refused, for sure."""
+    if result.source and result.source.degraded:
+        return False
+    return any(
+        status.charge.limit.is_window and not status.reading.only_pending
         for status in refusal.over
-        if (one := owner(status, applied)).ban and status.charge.limit.is_window
-        # A refusal in an outage, or for requests that are still in flight, may be wrong.
-        if not (status.reading.only_pending or (result.source and result.source.degraded))
+        if one.owns(status.charge)
     )
-    if not banning:
-        return refusal
+
+
+def _with_ban(refusal: Violation, one: Applied) -> Violation:
+    """Add a ban that a refusal starts. Its wait then lasts as long as the ban does."""
     decision = refusal.decision
     if decision.retry_after is not None:
-        wait = max(decision.retry_after, *(one.ban / 1000 for one in banning))
-        decision = replace(decision, retry_after=wait)
-    return refusal._replace(decision=decision, banning=banning)
+        decision = replace(decision, retry_after=max(decision.retry_after, one.ban / 1000))
+    return refusal._replace(decision=decision, banning=(*refusal.banning, one))
 
 
 def _stays_spent(status: LimitStatus, applied: Sequence[Applied]) -> bool:

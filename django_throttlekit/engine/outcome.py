@@ -35,6 +35,9 @@ class Applied(Record):
     refused_as: Kind | None = None  # the request has waited too long, or its cost cannot be told
     ban: int = 0  # the length of its ban, if it has one and this subject may be banned
 
+    def owns(self, charge: Charge) -> bool:
+        return charge.limit in self.limits and charge.subject == self.subject
+
     @property
     def soft(self) -> bool:
         """Whether going over lets the request through all the same."""
@@ -86,8 +89,9 @@ class Violation(Record):
     @property
     def message(self) -> str:
         """The policy's own words for a client that is over its limit or is shed, if it has any."""
-        applies = self.applied and self.kind in ("denied", "shed")
-        return str(self.applied.policy.parsed["message"] or "") if self.applied and applies else ""
+        if self.applied and self.kind in ("denied", "shed"):
+            return str(self.applied.policy.parsed["message"] or "")
+        return ""
 
 
 @dataclass(slots=True)

@@ -277,7 +277,7 @@ def _lines(outcome: Outcome, down: bool) -> list[PolicyLine]:
                 None if status.wait >= NEVER else status.wait / 1000,
             )
             for status in as_shown(outcome.statuses)
-            if status.charge.subject == one.subject and status.charge.limit in one.limits
+            if one.owns(status.charge)
         ]
         if down:  # the fallback knows only a part of what was spent
             limits = [
