@@ -1,16 +1,12 @@
 """Real workers on MariaDB, and on a database that has few connections to give."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
 from tests.live.test_exact import RACE, assert_healthy, caches
 from tests.project.settings import MIDDLEWARE
 from tests.support.mariadb import mariadb  # noqa: F401
-from tests.support.site import ROOT, Site
+from tests.support.site import Site
+from tests.support.suites import DATABASE_SIDE, assert_passes
 
 ALIKE = ["aB3", "Ab3", "áb3", "ab3", "ab3 "]
 FIRST_ROWS = """
@@ -65,24 +61,9 @@ def test_on_mariadb_old_rows_stay_and_names_that_look_alike_are_then_apart(maria
 
 
 def test_the_database_side_passes_on_mariadb(maria):
-    settings = {"DATABASES": {"default": maria.database()}}
-    suites = [
-        "tests/runtime",
-        "tests/audit",
-        "tests/quotas/test_ledger.py",
-        "tests/admin/test_pages.py",
-        "tests/test_command.py",
-    ]
     # Django's own table of users cannot hold both "ada" and "Ada" there.
-    suites += ["-k", "not a_name_that_fits_two_users"]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", *suites],
-        cwd=ROOT,
-        env={**os.environ, "SETTINGS": json.dumps(settings)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-6000:]
+    arguments = [*DATABASE_SIDE, "-k", "not a_name_that_fits_two_users"]
+    assert_passes(arguments, DATABASES={"default": maria.database()})
 
 
 def test_the_race_holds_on_mariadb_and_every_denial_is_written(request, maria):

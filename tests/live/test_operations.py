@@ -1,16 +1,14 @@
 """Stored policies and the audit, with real workers."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 
 import pytest
 
 from tests.live.test_exact import caches
 from tests.support.servers import free_port, wait_for
-from tests.support.site import ROOT, Site
+from tests.support.site import Site
+from tests.support.suites import DATABASE_SIDE, assert_passes
 
 NONE = {
     "POLICIES": {
@@ -103,28 +101,10 @@ def test_a_server_that_skips_checks_refuses_wrong_configuration_at_start_up():
 @pytest.mark.parametrize("routed", [False, True], ids=["one database", "routed"])
 def test_the_database_side_passes_on_postgresql_with_uuid_users(postgres, routed):
     settings = {"DATABASES": {"default": postgres.database()}, "UUID_USERS": True}
-    suites = [
-        "tests/runtime",
-        "tests/audit",
-        "tests/quotas/test_ledger.py",
-        "tests/admin/test_pages.py",
-        "tests/test_command.py",
-    ]
     if routed:
         settings["DATABASES"]["limits"] = postgres.database()
-        settings["DATABASE_ROUTERS"], suites = (
-            ["tests.project.accounts.Router"],
-            ["tests/live/routed.py"],
-        )
-    env = {**os.environ, "SETTINGS": json.dumps(settings)}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", *suites],
-        cwd=ROOT,
-        env=env,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-4000:]
+        settings["DATABASE_ROUTERS"] = ["tests.project.accounts.Router"]
+    assert_passes(["tests/live/routed.py"] if routed else DATABASE_SIDE, **settings)
 
 
 def test_a_pool_worker_writes_its_denials_before_it_exits():
