@@ -46,7 +46,7 @@ def install_libraries(group):
     print(f"Installing the {group} libraries into {VENV.name} ...", flush=True)
     if not Path(PYTHON).exists():
         run(sys.executable, "-m", "venv", str(VENV))
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
     run(*pip, "pip>=25.1")
     run(*pip, "--editable", ".[redis,drf]", "--group", group, *pins())
     stamp.write_text(wanted.hexdigest())
@@ -71,6 +71,7 @@ def install_programs(*extra):
 
 
 def main(task="", *arguments):
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # libraries are compiled at their first use
     if task == "example":
         install_libraries("example")
         manage = [PYTHON, "example_project/manage.py"]
@@ -82,7 +83,8 @@ def main(task="", *arguments):
         install_libraries("test")
         # Many tests wait for a server, so even two cores keep three workers busy.
         workers = min((os.cpu_count() or 1) + 1, 8)
-        run(PYTHON, "-m", "pytest", *(arguments or [f"-n{workers}", "--dist=loadfile"]))
+        in_parallel = [f"-n{workers}", "--dist=loadfile", "--no-loadscope-reorder"]
+        run(PYTHON, "-m", "pytest", *(arguments or in_parallel))
     elif task == "lint":
         install_programs()
         install_libraries("lint")

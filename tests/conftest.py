@@ -1,4 +1,7 @@
+import gc
+import os
 import sys
+import tempfile
 import types
 import uuid
 
@@ -20,10 +23,37 @@ from django_throttlekit.stores.memory import MemoryStore
 from django_throttlekit.testing import manual_clock
 from tests.project import urls
 from tests.support import servers
+from tests.support.environment import STARTUP, python_path
 from tests.support.samples import load, samples
 
 START = 1_800_000_000  # 2027-01-15 08:00:00 UTC
 _PROJECTS_POLICIES = in_code.all()
+
+# The files in these take longest. One that began last would leave the other workers idle.
+SLOW = ("tests/projects/", "tests/live/", "tests/logins/test_workers.py", "tests/test_testing.py")
+
+
+def pytest_configure():
+    """Spare this process, and those that it starts, from compiling and from collecting garbage."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    os.environ["PYTHONPATH"] = python_path(STARTUP)
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_temporary_folder(pytestconfig, tmp_path_factory):
+    """Workers leave lock files in the temporary folder, so a run has one that it removes."""
+    tmp_path_factory.getbasetemp()  # stays where it was, to be looked at after a failure
+    folder = tempfile.TemporaryDirectory(prefix="tk-", ignore_cleanup_errors=True)
+    pytestconfig.add_cleanup(folder.cleanup)
+    os.chmod(folder.name, 0o1777)  # under root, the databases run as nobody
+    os.environ["TMPDIR"] = tempfile.tempdir = folder.name
 
 
 def _shared(server):

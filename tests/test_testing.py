@@ -14,6 +14,7 @@ from django_throttlekit import testing
 from django_throttlekit.models import StoredPolicy
 from django_throttlekit.runtime import isolation, testparts
 from tests.support import statuses
+from tests.support.environment import python_path
 from tests.support.servers import wait_for
 from tests.support.site import ROOT
 
@@ -164,7 +165,7 @@ def run_suite(directory, suite, command, summary, **settings):
     env = {
         **os.environ,
         "SETTINGS": json.dumps({"THROTTLEKIT": {"POLICIES": {"site": SITE}}, **settings}),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": python_path(ROOT),
         "DJANGO_SETTINGS_MODULE": "tests.project.settings",
     }
     done = subprocess.run(

@@ -30,7 +30,9 @@ for number in 1, 2:
 def browser():
     with sync_playwright() as playwright:
         loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=need("chromium"), args=[loopback_only])
+        # Where there is no GPU, Chromium would emulate one, which costs more than plain drawing.
+        options = [loopback_only, "--disable-gpu"]
+        browser = playwright.chromium.launch(executable_path=need("chromium"), args=options)
         yield browser
         browser.close()
 

@@ -13,6 +13,7 @@ import zipfile
 import django
 import pytest
 
+from tests.support.environment import STARTUP, new_venv
 from tests.support.programs import need
 from tests.support.samples import samples
 from tests.support.servers import Server, wait_for
@@ -55,8 +56,9 @@ def run(command, cwd, **env):
 
 
 def clean(**more):
-    ours = ("DJANGO_SETTINGS_MODULE", "PYTHONPATH", "VENV", "REDIS_URL")
-    return {**{name: value for name, value in os.environ.items() if name not in ours}, **more}
+    ours = ("DJANGO_SETTINGS_MODULE", "VENV", "REDIS_URL")
+    inherited = {name: value for name, value in os.environ.items() if name not in ours}
+    return {**inherited, "PYTHONPATH": str(STARTUP), **more}
 
 
 class Command(Server):
@@ -122,9 +124,10 @@ def test_the_wheel_and_the_sdist_carry_every_file(clone, dist):
 
 @pytest.mark.parametrize("source", ["path", "wheel", "git"])
 def test_a_new_project_runs_each_example_of_the_readme(clone, dist, tmp_path, source):
-    run([sys.executable, "-m", "venv", tmp_path / "venv"], tmp_path)
+    pip = new_venv(tmp_path / "venv")
     env = {"PATH": f"{tmp_path}/venv/bin:{os.environ['PATH']}", "XDG_STATE_HOME": str(tmp_path)}
-    *pip, path = shlex.split(INSTALL)
+    *command, path = shlex.split(INSTALL)
+    assert command == ["pip", "install"]
     what = {"path": path, "wheel": next(dist.glob("*.whl")), "git": f"git+{clone.as_uri()}"}[source]
     run([*pip, what, f"Django=={django.__version__}", "djangorestframework"], clone.parent, **env)
     run(["django-admin", "startproject", "mysite"], tmp_path, **env)

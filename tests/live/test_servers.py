@@ -29,7 +29,6 @@ class Uwsgi(Site):
     stop_signal = signal.SIGINT
 
     def command(self):
-        self.manage("migrate")
         program = Path(sys.executable).with_name("uwsgi")
         return [
             *(program, "--http-socket", f"127.0.0.1:{self.port}", "--home", sys.prefix),

@@ -20,7 +20,6 @@ addresses = (f"198.51.100.{n}" for n in itertools.count())
 
 class Chat(Site):
     def command(self):
-        self.manage("migrate")
         options = ["--no-proxy-headers"] if self.server == "uvicorn" else []
         place = ["--port", str(self.port), "tests.project.sockets:application"]
         return [sys.executable, "-m", self.server, *options, *place]

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from tests.live.test_exact import caches
+from tests.support.environment import python_path
 from tests.support.programs import need
 from tests.support.servers import wait_for
 from tests.support.site import ROOT, Site
@@ -50,7 +51,7 @@ class Upgraded(Site):
     code = ROOT
 
     def environment(self):
-        return {**super().environment(), "PYTHONPATH": os.pathsep.join([str(self.code), str(ROOT)])}
+        return {**super().environment(), "PYTHONPATH": python_path(self.code, ROOT)}
 
 
 @pytest.mark.parametrize("store", ["embedded", "django-redis", "pymemcache"])

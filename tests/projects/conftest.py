@@ -6,6 +6,7 @@ from pathlib import Path
 import django
 import pytest
 
+from tests.support.environment import new_venv
 from tests.support.site import ROOT
 
 
@@ -21,8 +22,6 @@ def programs():
         fcntl.flock(lock, fcntl.LOCK_EX)  # one xdist worker installs, and the others wait
         stamp = venv / "installed"
         if not stamp.exists() or stamp.read_text().split() != wanted:
-            subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-            pip = [venv / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
-            subprocess.run([*pip, *wanted], check=True)
+            subprocess.run([*new_venv(venv), *wanted], check=True)
             stamp.write_text("\n".join(wanted))
     return venv / "bin"

@@ -12,6 +12,7 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tests.support.environment import python_path
 from tests.support.samples import samples
 from tests.support.servers import Server
 from tests.support.site import ROOT, Site
@@ -27,9 +28,8 @@ class Project:
     visits: dict = field(default_factory=dict)
 
     def environment(self):
-        # Compiling these packages anew for each command would take much of the suite's time.
-        inherited = os.environ.keys() - {"DJANGO_SETTINGS_MODULE", "PYTHONDONTWRITEBYTECODE"}
-        ours = {"PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(self.root / "state")}
+        inherited = os.environ.keys() - {"DJANGO_SETTINGS_MODULE"}
+        ours = {"PYTHONPATH": python_path(ROOT), "XDG_STATE_HOME": str(self.root / "state")}
         return {**{name: os.environ[name] for name in inherited}, **ours}
 
     def run(self, program, *arguments):

@@ -2,6 +2,7 @@ import asyncio
 import random
 import socket
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -192,7 +193,7 @@ def test_tls_passwords_and_unix_sockets_come_from_the_cache(
         tmp_path / "key",
         tmp_path / "cert",
         free_port(),
-        f"/tmp/tk-{free_port()}.sock",
+        f"{tempfile.gettempdir()}/{free_port()}.sock",
     )
     make = [
         "req",

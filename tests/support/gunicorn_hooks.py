@@ -1,5 +1,17 @@
-"""Makes each gunicorn worker say that it has started, in uvicorn's words."""
+"""The configuration of gunicorn for the test sites."""
+
+from importlib import import_module
+
+LIBRARIES = ["django.core.wsgi", "django.test", "rest_framework.serializers", "redis"]
+
+
+def on_starting(server):
+    """Import once what each worker would. Without --preload, each still loads the site and us."""
+    if not server.cfg.preload_app:
+        for name in LIBRARIES:
+            import_module(name)
 
 
 def post_worker_init(worker):
+    """Say that the worker has started, in uvicorn's words."""
     worker.log.info("Application startup complete.")

@@ -12,9 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from tests.support.environment import python_path
 from tests.support.servers import Server, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
+SHAPE_THE_TABLES = "INSTALLED_APPS", "AUTH_USER_MODEL", "UUID_USERS", "DATABASE_ROUTERS"
+_migrated = {}  # the bytes of a new SQLite database, for each set of tables
 
 
 class Site(Server):
@@ -40,15 +43,32 @@ class Site(Server):
         return {
             "DJANGO_SETTINGS_MODULE": "tests.project.settings",
             "SETTINGS": json.dumps(self.settings),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": python_path(ROOT),
         }
 
     def options(self):
         return {"env": {**os.environ, **self.environment()}}
 
-    def command(self):
+    def start(self):
         if self._unmigrated:
-            self._unmigrated = not self.manage("migrate")
+            self.migrate()
+        super().start()
+
+    def migrate(self):
+        """Run `migrate`, or copy the SQLite file that it made for a site with the same tables."""
+        file, environment = self.dir / "db", self.environment()
+        shaping = [self.settings.get(name) for name in SHAPE_THE_TABLES]
+        tables = repr([environment["PYTHONPATH"], *shaping])
+        if self.settings["DATABASES"]["default"]["NAME"] != str(file) or file.exists():
+            self.manage("migrate")
+        elif tables in _migrated:
+            file.write_bytes(_migrated[tables])
+        else:
+            self.manage("migrate")
+            _migrated[tables] = file.read_bytes()
+        self._unmigrated = False
+
+    def command(self):
         if self.server == "uvicorn":
             own = [
                 "--port",
@@ -134,8 +154,8 @@ class Example(Site):
 
     def environment(self):
         return {
-            "DJANGO_SETTINGS_MODULE": "config.settings",
-            "PYTHONPATH": os.pathsep.join([str(ROOT / "example_project"), str(ROOT)]),
+            "DJANGO_SETTINGS_MODULE": "tests.project.example",
+            "PYTHONPATH": python_path(ROOT / "example_project", ROOT),
             "DATABASE_FILE": str(self.dir / "db"),
             "XDG_STATE_HOME": str(self.dir),
             **self._env,
