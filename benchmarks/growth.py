@@ -42,7 +42,7 @@ async def crowd(hot, clients):
 
     times, *_ = await asyncio.gather(other_counter(until), *(client() for _ in range(clients)))
     outages = current_runtime().stores.primary.changes
-    assert not outages, f"a stand-in served the run: {outages}"
+    assert not outages, f"a fallback served the run: {outages}"
     return seen, times
 
 

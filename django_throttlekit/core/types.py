@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from django_throttlekit.core.calendar import Ends
+from django_throttlekit.core.rates import Rate
 from django_throttlekit.core.records import Record
 
 NEVER = 2**53  # later than any time, and still exact in Lua
@@ -87,6 +88,11 @@ class Limit:
         derive(self, "is_rate", not lease and self.algorithm is not Algorithm.PENALTY)
         derive(self, "is_quota", self.algorithm is Algorithm.CALENDAR)
         derive(self, "is_window", self.is_rate and not self.is_quota)
+
+    @property
+    def rate(self) -> str:
+        """The limit as the audit and reports name it, such as "100/min"."""
+        return f"{self.quota} at once" if self.slots else str(Rate(self.quota, self.window))
 
 
 class Balance(NamedTuple):

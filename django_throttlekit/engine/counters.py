@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from django_throttlekit.conf import Config
 from django_throttlekit.core.decision import Usage
-from django_throttlekit.core.rates import Rate, longest
+from django_throttlekit.core.rates import longest
 from django_throttlekit.core.types import Charge, Op, Reading
 from django_throttlekit.engine.caller import Caller
 from django_throttlekit.engine.judge import judge
@@ -131,16 +131,15 @@ def usage(runtime: Runtime, caller: Caller, binding: Binding) -> list[Usage]:
 
 def usage_of(runtime: Runtime, each: Charge, reading: Reading) -> Usage:
     limit, reset_at = each.limit, reading.reset / 1000
-    rate = str(Rate(limit.quota, limit.window))
     if not (balance := reading.balance):
-        return Usage(rate, limit.capacity, reading.used, reading.remaining, reset_at)
+        return Usage(limit.rate, limit.capacity, reading.used, reading.remaining, reset_at)
     past_plan = balance.after(0, limit).past_plan  # less what an upgrade has covered
     credit, overage = max(balance.granted - past_plan, 0), max(past_plan - balance.granted, 0)
     if overage > limit.overage:  # an overdraft, or overage that an earlier plan allowed
         row = runtime.ledger.row(each) if limit.takes_credit else None
         overage = min(overage, max(limit.overage, row.overage if row else 0))
     remaining, size = max(balance.left(limit.capacity), 0), limit.capacity + balance.granted
-    return Usage(rate, size, reading.used, remaining, reset_at, credit, overage)
+    return Usage(limit.rate, size, reading.used, remaining, reset_at, credit, overage)
 
 
 def _note_upgrades(runtime: Runtime, binding: Binding, result: Result) -> None:

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from django_throttlekit.core import clock
-from django_throttlekit.core.rates import Rate
 from django_throttlekit.engine.caller import Caller
 from django_throttlekit.engine.outcome import Outcome, Violation
 from django_throttlekit.overrides.bans import Ban, block_subject
@@ -107,8 +106,6 @@ def _details(caller: Caller, violation: Violation) -> dict[str, str]:
     if caller.method:
         details["method"] = caller.method if caller.method in METHODS else "OTHER"
     if violation.over and violation.applied:
-        limit = violation.over[0].charge.limit
-        rate = Rate(limit.quota, limit.window)
-        details["rate"] = f"{limit.quota} at once" if limit.slots else str(rate)
+        details["rate"] = violation.over[0].charge.limit.rate
         details["counters"] = " ".join(x.counter for x in violation.applied.limits)
     return details

@@ -102,7 +102,7 @@ def _spread(limit: Limit, counts: list[tuple[int, int]]) -> dict[str, Any]:
     for peak, clients in counts:
         bins[peak.bit_length()] += clients
     return {
-        "rate": str(Rate(limit.quota, limit.window)),
+        "rate": limit.rate,
         "spares_99": sparing(990),
         "spares_99_9": sparing(999),
         "histogram": [

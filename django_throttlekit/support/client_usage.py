@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 
 from django_throttlekit.core import clock
 from django_throttlekit.core.clock import ms_of
-from django_throttlekit.core.rates import Rate, longest, parse_rates
+from django_throttlekit.core.rates import longest, parse_rates
 from django_throttlekit.core.types import NEVER, Algorithm, Charge, Limit
 from django_throttlekit.engine import counters
 from django_throttlekit.engine.judge import shown
@@ -113,7 +113,7 @@ def read(runtime: Runtime, lookups: Sequence[Lookup]) -> Iterator[LimitUsage]:
                 policy=lookup.policy,
                 subject=counter.charge.subject,
                 words=counter.words,
-                rate=_rate_of(limit),
+                rate=limit.rate,
                 is_quota=limit.is_quota,
                 used=status.capacity - reading.remaining if limit.slots else reading.used,
                 limit=figures.limit if counter.certain else None,
@@ -194,10 +194,6 @@ def _as_last_seen(runtime: Runtime, lookup: Lookup) -> list[Counter]:
             found[limit.counter] = _counter(one, limit)
     # A store judges a penalty after the rates before it.
     return sorted(found.values(), key=lambda counter: not counter.charge.limit.is_rate)
-
-
-def _rate_of(limit: Limit) -> str:
-    return f"{limit.quota} at once" if limit.slots else str(Rate(limit.quota, limit.window))
 
 
 def _counter(one: Applied, limit: Limit) -> Counter:

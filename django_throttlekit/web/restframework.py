@@ -14,7 +14,6 @@ from rest_framework.request import Request
 from django_throttlekit.compat.http import on_close
 from django_throttlekit.compat.restframework import plain_request
 from django_throttlekit.compat.wrapping import wrap_on_class, wrap_on_instance
-from django_throttlekit.core.rates import Rate
 from django_throttlekit.core.types import Op
 from django_throttlekit.engine.outcome import Outcome, RateLimited, Violation
 from django_throttlekit.engine.pipeline import decide
@@ -133,7 +132,7 @@ def _detail(refusal: Violation, outcome: Outcome) -> str:
     if refusal.message or not (is_one_of_several and seconds and shows_numbers):
         return refusal.message
     limit = refusal.over[0].charge.limit
-    rate = _("%d at once") % limit.quota if limit.slots else Rate(limit.quota, limit.window)
+    rate = _("%d at once") % limit.quota if limit.slots else limit.rate
     sentence = _('Request was throttled by the limit "%(name)s" (%(rate)s). Try again in %(wait)s.')
     return sentence % {"name": limit.label, "rate": rate, "wait": waits.length(seconds)}
 
