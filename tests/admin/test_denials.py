@@ -9,13 +9,15 @@ from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Group
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils.html import escape
 from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Policy, limiter, ratelimit
 from django_throttlekit.admin import denials
 from django_throttlekit.audit.denial_search import search
+from django_throttlekit.engine import counters
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.support import targets
+from django_throttlekit.support import resets, targets
 from tests.project.views import ok
 from tests.support import statuses
 from tests.support.forms import ADMIN, staff
@@ -256,6 +258,32 @@ def test_the_quotas_of_many_subjects_are_reset_by_an_action_of_their_own(admin_c
     )
     assert "Reset 25 subjects" in act(admin_client, "reset_quotas").text
     assert all(limiter.hit(monthly, subject) for subject in subjects)
+
+
+def test_everybody_is_not_blocked_from_a_denial(admin_client):
+    limiter.hit(Policy("all", "0/h", key="global"))
+    assert "stands for many clients" in act(admin_client, "block_subjects").text
+    assert not Override.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("rate", "action"), [("1/h", "reset_subjects"), ("1/month", "reset_quotas")]
+)
+def test_a_reset_that_the_store_missed_is_not_called_done(admin_client, monkeypatch, rate, action):
+    policy = Policy("spent", rate)
+    assert [bool(limiter.hit(policy, "a")) for _ in range(2)] == [True, False]
+    monkeypatch.setattr(counters, "forget", lambda runtime, charges: False)
+    text = act(admin_client, action).text
+    assert (escape(str(resets.STORE_DOWN)) in text, "Reset 1" in text) == (True, False)
+
+
+def test_deleting_several_blocks_tells_of_one_that_still_holds(admin_client):
+    for subject in "ip:192.0.2.0/24", "ip:192.0.2.1", "ip:192.0.2.2":
+        Override.objects.create(action="block", subject=subject)
+    chosen = list(Override.objects.exclude(subject__contains="/").values_list("pk", flat=True))
+    form = {"action": "delete_selected", "_selected_action": chosen, "post": "yes"}
+    text = admin_client.post(f"{ADMIN}override/", form, follow=True).text
+    assert ("inside a blocked network" in text, Override.objects.count()) == (True, 1)
 
 
 def test_a_block_that_refuses_nobody_is_not_called_done(configure, admin_client):

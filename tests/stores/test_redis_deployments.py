@@ -1,6 +1,7 @@
 """Redis as it is bought and set up, and what real failures of it keep."""
 
 import asyncio
+import inspect
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import fakeredis
 import pytest
+import redis
 from django.core.cache import caches
 
 from django_throttlekit import Policy, limiter
@@ -155,7 +157,10 @@ def test_a_distant_server_with_a_password_and_a_database_is_healthy(worker_on, r
 
 
 def test_a_proxy_that_spreads_one_scripts_keys_is_named(worker_on, redis_server, second_redis):
-    options = {"CONNECTION_POOL_KWARGS": {"driver_info": None}}  # it knows no CLIENT SETINFO
+    # It knows no CLIENT SETINFO, which older clients are told to leave out in another way.
+    is_new = "driver_info" in inspect.signature(redis.Redis).parameters
+    unnamed = dict.fromkeys(["driver_info"] if is_new else ["lib_name", "lib_version"])
+    options = {"CONNECTION_POOL_KWARGS": unnamed}
     with Twemproxy(redis_server, second_redis) as proxy:
         [fault] = worker_on(proxy.cache(OPTIONS=options)).primary.store.diagnose()
     assert "Twemproxy" in fault
