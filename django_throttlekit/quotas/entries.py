@@ -67,12 +67,13 @@ class RowKey(NamedTuple):
 
 
 class Refund(NamedTuple):
-    """A cost that was lowered, and how much use was past the plan with and without that part."""
+    """By how much a cost was lowered and when, with figures of the balance that it was made in."""
 
-    generation: int
+    amount: int
     at: int
-    past_plan_before: int
-    past_plan_after: int
+    generation: int
+    past_plan: int
+    withdrawn: int
 
 
 @dataclass(slots=True)
@@ -116,16 +117,23 @@ class Entry:
                 self._add_to_lot(balance.generation, record.at, cost)
             record.billed += cost
             if at and record.billed != charge.cost:  # the reading was of the reserved cost
-                reserved = balance.past_plan
+                self._note_refund(record, balance)
                 balance = balance.after(record.billed - charge.cost, charge.limit)
-                if balance.past_plan < reserved and len(self.refunds) < _MAX_REFUNDS:
-                    self.refunds.append(
-                        Refund(balance.generation, record.settled_at, reserved, balance.past_plan)
-                    )
             self._see(balance)
         elif cost:
             self.uncounted += cost
             self.uncounted_since = self.uncounted_since or clock.now()
+
+    def _note_refund(self, record: ChargeRecord, balance: Balance) -> None:
+        """Keep a lowered cost that may free credit."""
+        amount = record.charge.cost - record.billed
+        if balance.past_plan:  # with room in the quota beside that, an override covered the cost
+            frees_credit = balance.covered >= record.charge.limit.capacity
+        else:  # the cost may have pushed later use onto credit
+            frees_credit = balance.granted > 0
+        if amount > 0 and frees_credit and len(self.refunds) < _MAX_REFUNDS:
+            figures = balance.generation, balance.past_plan, balance.withdrawn
+            self.refunds.append(Refund(amount, record.settled_at, *figures))
 
     def _see(self, balance: Balance) -> None:
         if balance.generation > self.generation:

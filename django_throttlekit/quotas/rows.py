@@ -54,8 +54,9 @@ def past_plan_with(row: QuotaUsage, held: Balance, limit: Limit) -> int:
     """The row's use past its plan, with what a store holds that is not final or not written."""
     latest = merged(balance_of(row), held)
     # The row may not know of a downgrade yet, and the caller may not know the subject's tier.
-    included = min(row.limit, limit.capacity - limit.raised_by)
-    return min(latest.past_plan, max(latest.used - included, 0))
+    past_quota = latest.used - min(row.limit, limit.capacity)
+    # Under an override, the row has more past the plan than is past the quota.
+    return min(latest.past_plan, max(past_quota, row.past_plan))
 
 
 def charge_of(row: QuotaUsage) -> Charge:
@@ -169,7 +170,9 @@ def _refund_lasting_credit(row: QuotaUsage, entry: Entry) -> None:
     for refund in entry.refunds:
         if refund.generation < row.generation and refund.at >= _time(row.reset_at):
             # What went past all the credit was overage, which the reset has cleared.
-            freed += max(min(refund.past_plan_before, all_credit) - refund.past_plan_after, 0)
+            overage = max(refund.past_plan - all_credit, 0)
+            # An earlier reset's credit had been withdrawn before the cost was made, and stays so.
+            freed += max(min(refund.amount - overage, row.withdrawn - refund.withdrawn), 0)
     freed = min(freed, row.lasting_before_reset)
     row.lasting_before_reset -= freed
     row.lasting_spent -= freed

@@ -197,6 +197,21 @@ def test_a_grant_an_upgrade_and_a_reset_still_lower_overage_under_an_override(pl
         assert (figures(in_overage), billed()) == ((105, 5, 0), (46, 20, 0))
 
 
+def test_a_permanent_override_is_billed_as_a_plan_of_its_size(plans, admin_user, clock):
+    plans["now"] = Plan("10/month", overage=50)
+    limiter.grant("api", admin_user, 20, lasting=True)
+    with overridden(admin_user, "100/month"):
+        limiter.hit("api", admin_user, 95)
+        limiter.reserve("api", admin_user, 60).settle(35)
+        assert (figures(admin_user), billed()) == ((0, 0, 10), (130, 20, 10))
+        limiter.reset("api", admin_user)
+        limiter.hit("api", admin_user, 105)
+        testparts.scope.memory.counters.clear()
+        assert (figures(admin_user), billed()) == ((0, 0, 5), (235, 20, 5))
+        clock.advance(31 * DAY)
+        assert figures(admin_user) == (100, 0, 0)
+
+
 def test_an_override_frees_no_credit_for_a_revocation(configure, clock, admin_user):
     configure(api={"key": "user", "rate": "10/month"})
     limiter.grant("api", admin_user, 100, reference="a", lasting=True)
@@ -356,6 +371,49 @@ def test_a_refund_within_the_plan_gives_back_no_credit_from_before_a_reset(plans
         limiter.reset("api", org)
         reservation.settle(0)
     assert figures(org) == (80, 70, 0)
+
+
+def test_a_refund_across_a_reset_frees_the_credit_that_later_use_was_pushed_onto(plans, org):
+    limiter.grant("api", org, 100, lasting=True)
+    with limiter.reserve("api", org, 8) as reservation:
+        limiter.hit("api", org, 30)
+        limiter.reset("api", org)
+        reservation.settle(0)
+    assert figures(org) == (90, 80, 0)
+
+
+def test_a_refund_of_overage_gives_back_no_credit_from_before_an_earlier_reset(in_overage):
+    limiter.reset("api", in_overage)
+    with limiter.reserve("api", in_overage, 30) as reservation:
+        limiter.reset("api", in_overage)
+        reservation.settle(0)
+    assert figures(in_overage) == (10, 0, 0)
+
+
+@pytest.mark.parametrize(("cost", "credit"), [(80, 70), (60, 90), (0, 100)])
+def test_a_refund_across_a_reset_gives_credit_back_under_an_override(
+    plans, admin_user, cost, credit
+):
+    limiter.grant("api", admin_user, 100, lasting=True)
+    with overridden(admin_user, "50/month"), limiter.reserve("api", admin_user, 80) as reservation:
+        limiter.reset("api", admin_user)
+        reservation.settle(cost)
+    assert figures(admin_user) == (10 + credit, credit, 0)
+
+
+def test_a_refund_across_a_reset_gives_no_credit_for_what_an_override_covered(in_overage):
+    with overridden(in_overage, "100/month"), limiter.reserve("api", in_overage, 60) as reservation:
+        limiter.reset("api", in_overage)
+        reservation.settle(0)
+    assert figures(in_overage) == (10, 0, 0)
+
+
+def test_what_was_cancelled_under_an_override_takes_no_credit_at_a_reset(plans, admin_user):
+    limiter.grant("api", admin_user, 100, reference="a", lasting=True)
+    with overridden(admin_user, "50/month"), limiter.reserve("api", admin_user, 45):
+        limiter.reserve("api", admin_user, 20).settle(0)
+        limiter.reset("api", admin_user)
+    assert limiter.revoke("api", admin_user, "a") == 100
 
 
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", " Asia/Tokyo ", ZoneInfo("Asia/Tokyo")])
