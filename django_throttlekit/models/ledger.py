@@ -7,7 +7,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_throttlekit.core.clock import moment, ms_of
 from django_throttlekit.core.quotas import KEEP_GRANT
-from django_throttlekit.models.base import PrimaryManager
+from django_throttlekit.models.base import InternalModel, PrimaryManager
 from django_throttlekit.models.fields import ExactCharField
 
 
@@ -140,7 +140,7 @@ class QuotaGrant(models.Model):
         return None if self.lasting else moment(ms_of(self.keep_until) - KEEP_GRANT)
 
 
-class QuotaNotice(models.Model):
+class QuotaNotice(InternalModel):
     """A threshold that has been reached. The worker that deletes this row sends the signal."""
 
     policy = ExactCharField(max_length=200)
@@ -150,16 +150,8 @@ class QuotaNotice(models.Model):
     credit = models.BigIntegerField(default=0, db_default=0)
     overage = models.BigIntegerField(default=0, db_default=0)
 
-    objects = PrimaryManager["QuotaNotice"]()
 
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"{self.subject}, {self.policy}: {self.threshold}"
-
-
-class LedgerMark(models.Model):
+class LedgerMark(InternalModel):
     """The last batch that a worker wrote, so that retrying a commit never bills twice."""
 
     worker = models.UUIDField(primary_key=True)
@@ -167,11 +159,3 @@ class LedgerMark(models.Model):
     # A batch that met locked rows has a mark of its own, with those that it has yet to write.
     waiting = models.JSONField(null=True)
     keep_until = models.DateTimeField()
-
-    objects = PrimaryManager["LedgerMark"]()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"{self.worker}: {self.batch}"
