@@ -184,7 +184,7 @@ def _as_last_seen(runtime: Runtime, lookup: Lookup) -> list[Counter]:
     found = {limit.counter: _counter(one, limit)._replace(certain=False) for limit in usual}
     for row in lookup.periods:
         words = "".join(in_words(x, policy) for x in limits_at(policy, row.rate) if x.is_rate)
-        quota = rows.charge_of(row)._replace(cost=1, balance=None)
+        quota = rows.charge_of(row)._replace(cost=1)
         found[quota.limit.counter] = Counter(quota, words)
     rerated = rule and rule.action == RATE
     rate = rule.rate if rule and rerated else denial.rate if denial else ""

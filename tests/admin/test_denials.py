@@ -9,18 +9,17 @@ from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Group
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from django.utils.html import escape
 from rest_framework.authtoken.models import Token
 
 from django_throttlekit import Policy, limiter, ratelimit
 from django_throttlekit.admin import denials
 from django_throttlekit.audit.denial_search import search
-from django_throttlekit.engine import counters
 from django_throttlekit.models import Denial, Override
-from django_throttlekit.support import resets, targets
+from django_throttlekit.support import targets
 from tests.project.views import ok
 from tests.support import statuses
 from tests.support.forms import ADMIN, staff
+from tests.support.servers import Redis
 
 pytestmark = pytest.mark.django_db
 NONE = Policy("none", "0/h")
@@ -267,14 +266,19 @@ def test_everybody_is_not_blocked_from_a_denial(admin_client):
 
 
 @pytest.mark.parametrize(
-    ("rate", "action"), [("1/h", "reset_subjects"), ("1/month", "reset_quotas")]
+    ("rate", "action", "is_done"),
+    [("1/h", "reset_subjects", False), ("1/month", "reset_quotas", True)],  # the ledger has a quota
 )
-def test_a_reset_that_the_store_missed_is_not_called_done(admin_client, monkeypatch, rate, action):
-    policy = Policy("spent", rate)
-    assert [bool(limiter.hit(policy, "a")) for _ in range(2)] == [True, False]
-    monkeypatch.setattr(counters, "forget", lambda runtime, charges: False)
+def test_a_reset_says_whether_it_got_through_with_the_store_down(
+    admin_client, settings, rate, action, is_done
+):
+    with Redis() as server:
+        settings.CACHES = {"default": server.cache()}
+        policy = Policy("spent", rate)
+        assert [bool(limiter.hit(policy, "a")) for _ in range(2)] == [True, False]
     text = act(admin_client, action).text
-    assert (escape(str(resets.STORE_DOWN)) in text, "Reset 1" in text) == (True, False)
+    assert ("The store is down, so" in text, "Reset 1" in text) == (not is_done, is_done)
+    assert limiter.peek(policy, "a")  # on this host, either way
 
 
 def test_deleting_several_blocks_tells_of_one_that_still_holds(admin_client):
