@@ -81,8 +81,8 @@ def main(task="", *arguments):
     elif task == "test":
         install_programs()
         install_libraries("test")
-        # Many tests wait for a server, so even two cores keep three workers busy.
-        workers = min((os.cpu_count() or 1) + 1, 8)
+        # Many tests wait for a server, so even two cores keep four workers busy.
+        workers = min((os.cpu_count() or 1) + 2, 8)
         in_parallel = [f"-n{workers}", "--dist=loadfile", "--no-loadscope-reorder"]
         run(PYTHON, "-m", "pytest", *(arguments or in_parallel))
     elif task == "lint":

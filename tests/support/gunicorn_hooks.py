@@ -1,5 +1,6 @@
 """The configuration of gunicorn for the test sites."""
 
+import gc
 from importlib import import_module
 
 LIBRARIES = ["django.core.wsgi", "django.test", "rest_framework.serializers", "redis"]
@@ -10,6 +11,7 @@ def on_starting(server):
     if not server.cfg.preload_app:
         for name in LIBRARIES:
             import_module(name)
+        gc.freeze()  # or a worker's first collection would copy each of their pages
 
 
 def post_worker_init(worker):

@@ -19,11 +19,12 @@ PACKAGES = {
     "msgfmt": "gettext",
     "git": "git",
 }
+BROWSERS = ["chromium-headless-shell", "google-chrome", "chromium"]  # the quickest first
 
 
 def find(program):
     places = [os.environ["PATH"], "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"))]
-    names = ["google-chrome", "chromium"] if program == "chromium" else [program]
+    names = BROWSERS if program == "chromium" else [program]
     return next(filter(None, (shutil.which(n, path=os.pathsep.join(places)) for n in names)), None)
 
 
