@@ -33,7 +33,8 @@ def run(tmp_path, settings=None, before="", after="", keep=()):
     env = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
     missing = {"redis", "django_redis", "rest_framework", "hiredis"}.difference(keep)
     code = BARE.format(missing=missing, settings=settings or {}, before=before, after=after)
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -42,6 +43,15 @@ def test_it_works_with_django_alone_and_its_counters_outlive_the_process(tmp_pat
     after = "print({'opentelemetry', 'prometheus_client'} & sys.modules.keys())"
     assert run(tmp_path, after=after) == ["[True, False]", "set()"]
     assert run(tmp_path) == ["[False, False]"]
+
+
+def test_a_process_with_no_database_does_not_wait_for_one_as_it_stops(tmp_path):
+    after = """
+from django_throttlekit.runtime import writer
+writer.DRAIN = 3600
+print(limiter.hit(Policy("quota", "5/month"), "a").remaining)
+"""
+    assert run(tmp_path, after=after)[1] == "4"
 
 
 def test_production_loads_no_test_machinery(tmp_path):

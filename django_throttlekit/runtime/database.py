@@ -28,6 +28,12 @@ _TIMEOUTS = {
 _lock_patience: ContextVar[Callable[[], float] | None] = ContextVar("lock_patience", default=None)
 
 
+def has_database() -> bool:
+    """False if DATABASES is empty, for which Django puts in a backend that refuses everything."""
+    engines = {database["ENGINE"] for database in connections.settings.values()}
+    return engines != {"django.db.backends.dummy"}
+
+
 def model(name: str) -> Any:
     """Give one of our models by name, since the package is imported before models can be."""
     return apps.get_model("django_throttlekit", name)

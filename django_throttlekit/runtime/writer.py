@@ -10,7 +10,7 @@ from django.db import NotSupportedError
 from django_throttlekit.compat.servers import ends_without_warning, pauses_between_requests
 from django_throttlekit.core.background import Runner
 from django_throttlekit.errors import log_seldom
-from django_throttlekit.runtime.database import UNUSABLE, using_host_lock
+from django_throttlekit.runtime.database import UNUSABLE, has_database, using_host_lock
 
 INTERVAL, URGENT, DRAIN = 0.5, 0.2, 10.0  # seconds
 URGENT_IN_POOL = 2.0  # no client waits for a pool's worker, and no later call may come
@@ -101,7 +101,7 @@ class BackgroundWriter(Writer):
             self._save()
 
     def drain(self) -> None:
-        self._finish(persist=not self.stopping)
+        self._finish(persist=not self.stopping and has_database())
 
     def close(self) -> None:
         self._finish(persist=False)
