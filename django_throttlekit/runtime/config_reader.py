@@ -91,7 +91,7 @@ def _read_pages(known: Mapping[int, Page], revised: set[int], thorough: bool) ->
             and (not thorough or (page.digest is not None and page.digest == digests.get(number)))
         }
         fresh = {number: Page(digests[number], []) for number in digests.keys() - pages.keys()}
-        for values in _within(live, fresh).values_list(*_COLUMNS):
+        for values in _within(live, fresh).values_list(*_COLUMNS) if fresh else ():
             if page := fresh.get(values[0] >> PAGE_BITS):
                 page.rules.append(Rule.of(values))
     return pages | fresh
