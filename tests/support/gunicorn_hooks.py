@@ -1,6 +1,7 @@
 """The configuration of gunicorn for the test sites."""
 
 import gc
+import os
 from importlib import import_module
 
 LIBRARIES = ["django.core.wsgi", "django.test", "rest_framework.serializers", "redis"]
@@ -8,7 +9,8 @@ LIBRARIES = ["django.core.wsgi", "django.test", "rest_framework.serializers", "r
 
 def on_starting(server):
     """Import once what each worker would. Without --preload, each still loads the site and us."""
-    if not server.cfg.preload_app:
+    is_benchmark = "PYTEST_CURRENT_TEST" not in os.environ  # which must run as a real site does
+    if not (server.cfg.preload_app or is_benchmark):
         for name in LIBRARIES:
             import_module(name)
         gc.freeze()  # or a worker's first collection would copy each of their pages
