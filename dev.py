@@ -7,7 +7,7 @@
     python dev.py bench [NAMES]        run the benchmarks
 
 VENV names the virtual environment (default .venv), and DJANGO a version, such as 5.2.
-OLDEST=1 installs the oldest DRF, ninja and Channels that pyproject.toml allows.
+OLDEST=1 installs the oldest version that pyproject.toml allows of each optional library.
 """
 
 import hashlib
@@ -33,8 +33,8 @@ def pins():
     found = [f"Django=={os.environ['DJANGO']}.*"] if "DJANGO" in os.environ else []
     if os.environ.get("OLDEST"):
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-        for extra in "drf", "ninja", "channels":
-            found += [each.replace(">=", "==") for each in project["optional-dependencies"][extra]]
+        for extra in project["optional-dependencies"].values():
+            found += [each.replace(">=", "==") for each in extra]
     return found
 
 
