@@ -26,7 +26,7 @@ from django_throttlekit.policies.binding import Binding, Bound
 from django_throttlekit.policies.options import flag, whole
 from django_throttlekit.policies.policy import Policy
 from django_throttlekit.policies.snapshot import Snapshot
-from django_throttlekit.quotas.rows import balance_of
+from django_throttlekit.quotas.rows import balance_of, past_plan_with
 from django_throttlekit.runtime.database import model
 from django_throttlekit.runtime.process import Runtime
 from django_throttlekit.stores.failover.failover import Result
@@ -134,6 +134,9 @@ def usage_of(runtime: Runtime, each: Charge, reading: Reading) -> Usage:
     if not (balance := reading.balance):
         return Usage(limit.rate, limit.capacity, reading.used, reading.remaining, reset_at)
     past_plan = balance.after(0, limit).past_plan  # less what an upgrade has covered
+    # Under an override, only the row can tell earlier overage from that of a cancelled reservation.
+    if past_plan and limit.raised_by and (row := runtime.ledger.row(each)):
+        past_plan = min(past_plan, past_plan_with(row, balance, limit))
     credit, overage = max(balance.granted - past_plan, 0), max(past_plan - balance.granted, 0)
     if overage > limit.overage:  # an overdraft, or overage that an earlier plan allowed
         row = runtime.ledger.row(each) if limit.takes_credit else None

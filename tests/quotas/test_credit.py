@@ -151,6 +151,21 @@ def in_overage(request, plans, admin_user):
     return admin_user
 
 
+@pytest.mark.parametrize("store", ["memory", "redis"])
+@pytest.mark.parametrize("credit", [0, 10])
+def test_a_cancelled_reservation_shows_no_overage_under_an_override(
+    request, plans, admin_user, store, credit
+):
+    if store == "redis":
+        request.getfixturevalue("on_redis")
+    plans["now"] = Plan("10/month", overage=50)
+    if credit:
+        limiter.grant("api", admin_user, credit, lasting=True)
+    with overridden(admin_user, "50/month"), limiter.reserve("api", admin_user, 45):
+        limiter.reserve("api", admin_user, 20).settle(0)
+        assert figures(admin_user) == (5 + credit, credit, 0)
+
+
 def billed():
     row = QuotaUsage.objects.get()
     return row.used, row.lasting_spent, row.overage
