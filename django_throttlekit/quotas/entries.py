@@ -156,7 +156,7 @@ class Entry:
     def deserves_row(self) -> bool:
         """Looking at a quota, or being refused, makes no row."""
         was_reset = max(self.costs, default=0) > 0
-        spent = self.uncounted or self.returned or any(self.costs.values())
+        spent = self.uncounted or self.returned or self.refunds or any(self.costs.values())
         return bool(spent or self.inherited or was_reset or self.adjusted)
 
 

@@ -783,6 +783,19 @@ def test_a_refund_gives_credit_back_once_on_whichever_side_of_a_reset(one, memor
     assert (one.balance().granted, bill("used", "lasting_spent")) == (75, [(35, 25)])
 
 
+def test_a_stopping_worker_saves_a_refund_that_bills_nothing(one, memory, clock, tmp_path):
+    stopping, asked, began = Worker(memory, state_dir=tmp_path), charge(cost=30), clock.ms
+    one.ledger.grant(charge(), 100, "a", True)
+    reading = stopping.ask(Op.HIT, asked)
+    assert one.ledger.reset([charge()])
+    assert one.balance().granted == 80
+    clock.advance(1)
+    stopping.ledger.add(ChargeRecord(asked, reading.receipt, reading.balance, began), 0)
+    assert stopping.ledger.save()
+    Worker(memory, state_dir=tmp_path).ledger.write_left_behind()
+    assert (one.balance().granted, bill("used", "lasting_spent")) == (100, [(0, 0)])
+
+
 def test_a_row_that_handed_credit_back_goes_once_no_present_period_counts_on_it(one, clock):
     address = charge("ip:192.0.2.1")
     one.ledger.grant(address, 5, None)
