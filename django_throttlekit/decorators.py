@@ -208,11 +208,11 @@ def _is_applied(request: HttpRequest, bindings: tuple[Binding, ...]) -> bool:
     return state is not None and state.applied_early is bindings and not state.closed
 
 
-def _request_in(args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+def _request_in(args: tuple[object, ...], kwargs: dict[str, object]) -> HttpRequest:
     """The first argument, or the second where a method was decorated directly."""
     for argument in args[:2] or [kwargs.get("request")]:
         if hasattr(argument, "META"):
-            return argument
+            return cast(HttpRequest, argument)
     raise TypeError("@ratelimit needs a view. Outside views, use limiter.reserve().")
 
 

@@ -39,8 +39,7 @@ def record(runtime: Runtime, caller: Caller, outcome: Outcome) -> bool:
         for one in violation.banning:
             ban = Ban(one.policy.name, clock.now() + one.ban)
             runtime.bans.add(block_subject(runtime.addressing, one.subject), ban)
-    is_heard = request_denied.receivers or (limit_reached.receivers and _reached(runtime, outcome))
-    return runtime.writer.urgent or bool(is_heard)
+    return runtime.writer.urgent or bool(request_denied.receivers or _reached(runtime, outcome))
 
 
 def tell(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
@@ -49,7 +48,7 @@ def tell(runtime: Runtime, caller: Caller, outcome: Outcome) -> None:
         runtime.writer.write_now(in_request=caller.request is not None)
     for violation in outcome.violations:
         request_denied.send_robust(Policy, **_arguments(caller, violation))
-    if limit_reached.receivers and (refusal := _reached(runtime, outcome)):
+    if refusal := _reached(runtime, outcome):
         subject, decision = refusal.subject, refusal.decision
         if runtime.reached.claim(str(decision.policy), subject, decision.retry_after):
             arguments = _arguments(caller, refusal) | caller.signal_arguments(subject)
@@ -66,9 +65,9 @@ def _arguments(caller: Caller, violation: Violation) -> dict[str, Any]:
 
 
 def _reached(runtime: Runtime, outcome: Outcome) -> Violation | None:
-    """The denial, if `limit_reached` may not have been sent for it yet."""
+    """The denial, if somebody listens for `limit_reached` and may not have heard of it."""
     refusal = outcome.refusal
-    if not (refusal and refusal.kind == "denied"):
+    if not (limit_reached.receivers and refusal and refusal.kind == "denied"):
         return None
     is_due = runtime.reached.may_be_due(str(refusal.decision.policy), refusal.subject)
     return refusal if is_due else None

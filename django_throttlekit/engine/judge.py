@@ -179,7 +179,10 @@ def _violation(
 
 
 def _earns_ban(one: Applied, refusal: Violation, result: Result) -> bool:
-    """Whether a window of this policy has refused, for sure."""
+    """Whether a window of this policy has refused, for sure.
+
+    A refusal in an outage, or for requests that are still in flight, may be wrong.
+    """
     if result.source and result.source.degraded:
         return False
     return any(

@@ -15,7 +15,7 @@ from django_throttlekit.core import clock
 from django_throttlekit.core.calendar import Ends
 from django_throttlekit.core.clock import moment, ms_of
 from django_throttlekit.core.quotas import merged
-from django_throttlekit.core.rates import DAY, Rate
+from django_throttlekit.core.rates import DAY
 from django_throttlekit.core.types import CEILING, Algorithm, Balance, Charge, Limit
 from django_throttlekit.quotas import credit
 from django_throttlekit.quotas.entries import BATCH, Batch, Entry, RowKey, is_account, is_address
@@ -95,7 +95,7 @@ def new_row(row_key: RowKey, entry: Entry) -> QuotaUsage:
 
 
 def _describe(row: QuotaUsage, entry: Entry) -> None:
-    row.rate, row.limit = str(Rate(entry.limit.quota, entry.limit.window)), entry.limit.capacity
+    row.rate, row.limit = entry.limit.rate, entry.limit.capacity
     row.takes_credit, row.overage_limit = entry.limit.takes_credit, entry.limit.overage
     row.ends_at = moment(entry.end)
 
