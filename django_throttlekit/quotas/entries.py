@@ -92,6 +92,7 @@ class Entry:
     returned: dict[int | None, int] = field(default_factory=dict)
     refunds: list[Refund] = field(default_factory=list)  # a reset may have kept their credit spent
     inherited: int | None = None  # what the store held in format 1, if that was looked for
+    batch: int = NEVER  # the number of the batch that it is in, once it is in one
     refused: bool = False
     adjusted: bool = False  # a grant, a revocation or a reset was made
     overage_limit: int = 0  # the highest among the charges
@@ -203,13 +204,13 @@ class Unwritten:
             finally:
                 self._lock.release()
 
-    def at(self, row_keys: Iterable[RowKey]) -> dict[RowKey, list[tuple[int, Entry]]]:
-        """The entries for these rows, each with the number of its batch, or NEVER."""
+    def at(self, row_keys: Iterable[RowKey]) -> dict[RowKey, list[Entry]]:
+        """The entries for these rows. One that is in no batch yet may be put in one at any time."""
         with self._lock:
             self._sort()
-            tables = [*((b.number, b.entries) for b in self.batches), (NEVER, self._entries)]
+            tables = [*(batch.entries for batch in self.batches), self._entries]
             return {
-                row_key: [(number, table[row_key]) for number, table in tables if row_key in table]
+                row_key: [table[row_key] for table in tables if row_key in table]
                 for row_key in row_keys
             }
 
@@ -228,6 +229,8 @@ class Unwritten:
             while row_keys := list(islice(free, BATCH)):
                 self._last_number += 1
                 entries = {row_key: self._entries.pop(row_key) for row_key in row_keys}
+                for entry in entries.values():
+                    entry.batch = self._last_number
                 new.append(Batch(self.worker, self._last_number, entries))
             self.batches = [*self.batches, *new]
         finally:

@@ -204,15 +204,13 @@ def _add_use(row: QuotaUsage, entry: Entry) -> None:
     row.used_since_reset = min(row.used_since_reset + counted, CEILING)
 
 
-def including(
-    found: Found, row_key: RowKey, charge: Charge, own: Iterable[tuple[int, Entry]]
-) -> QuotaUsage:
+def including(found: Found, row_key: RowKey, charge: Charge, own: Iterable[Entry]) -> QuotaUsage:
     """A quota's row as it will be with this worker's entries, and with its credit as of now."""
     blank = new_row(row_key, Entry(charge.limit, charge.ends.end))
     stored, written = found.rows.get(row_key, (blank, 0))
     row = copy(stored)
-    for number, entry in own:
-        if number > written:
+    for entry in own:
+        if entry.batch > written:
             apply(row, entry, found.accounts.get((row.policy, row.subject)))
     return offered(row, found.accounts)
 

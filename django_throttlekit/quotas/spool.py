@@ -127,6 +127,7 @@ def _as_data(batch: Batch) -> dict[str, Any]:
         data = {each.name: getattr(entry, each.name) for each in fields(entry)}
         data.update({name: list(data[name].items()) for name in _TABLES})
         data["limit"] = {name: getattr(entry.limit, name) for name in _LIMIT}
+        del data["batch"]  # the file says which
         for refund in data.pop("refunds"):
             refunds.append([row_key, refund])
         entries.append([row_key, data])

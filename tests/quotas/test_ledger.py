@@ -610,7 +610,7 @@ def test_a_finalizer_can_add_while_its_thread_holds_the_lock():
     with unwritten._lock:
         unwritten.add(ChargeRecord(charge()), 3)
     row_key = row_key_of(charge(), charge().ends.start)
-    assert unwritten.at([row_key])[row_key][0][1].uncounted == 3
+    assert unwritten.at([row_key])[row_key][0].uncounted == 3
 
 
 def test_requests_that_wait_share_one_query():
@@ -781,6 +781,20 @@ def test_a_refund_gives_credit_back_once_on_whichever_side_of_a_reset(one, memor
     assert stopping.ledger.save()
     Worker(memory, state_dir=tmp_path).ledger.write_left_behind()
     assert (one.balance().granted, bill("used", "lasting_spent")) == (75, [(35, 25)])
+
+
+@pytest.mark.parametrize("asker", ["the row", "a store that has lost the quota"])
+def test_use_that_is_written_while_its_row_is_being_read_counts_once(
+    one, memory, monkeypatch, asker
+):
+    def after_a_write(row_keys, read=one.ledger._read):
+        one.write()
+        return read(row_keys)
+
+    assert one.spend(3) == 3
+    monkeypatch.setattr(one.ledger, "_read", after_a_write)
+    memory.clear()
+    assert (one.ledger.row(charge()) if asker == "the row" else one.balance()).used == 3
 
 
 def test_a_stopping_worker_saves_a_refund_that_bills_nothing(one, memory, clock, tmp_path):
