@@ -188,7 +188,11 @@ class Addressing:
         return client
 
     def at(
-        self, address: Address | None, itself: bool = True, shared: bool = False
+        self,
+        address: Address | None,
+        itself: bool = True,
+        shared: bool = False,
+        is_proxy: bool = False,
     ) -> ClientAddress:
         if address is None:
             return NOBODY
@@ -208,6 +212,7 @@ class Addressing:
             subject=subject,
             itself=itself,
             shared=shared,
+            is_proxy=is_proxy,
             exempt=itself and any(a in network for network in self.exempt for a in addresses),
         )
 
@@ -237,9 +242,9 @@ class Addressing:
         if self.proxies is not None:
             return self.at(peer)
         if is_private(peer):  # a proxy need not add any header
-            return replace(self.at(peer, shared=proxied), is_proxy=not self.in_development)
+            return self.at(peer, shared=proxied, is_proxy=not self.in_development)
         forwards = bool(relayed) and next(from_the_right(relayed)) != peer  # as a CDN does
-        return replace(self.at(peer), is_proxy=forwards)
+        return self.at(peer, is_proxy=forwards)
 
     def _behind_trusted(self, peer: Address | None, forwarded: str, relayed: str) -> ClientAddress:
         if not forwarded:
